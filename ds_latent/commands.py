@@ -1,0 +1,144 @@
+"""What each command does. Each imports what it needs when it runs."""
+
+import json
+import os
+import signal
+from argparse import Namespace
+from pathlib import Path
+
+from ds_latent import files
+from ds_latent.config import SETTINGS, Command, Config
+from ds_latent.config_file import load_config, parse_override
+from ds_latent.engine.signals import StopRequest
+from ds_latent.engine.spawn import follow_spawner, spawn
+from ds_latent.errors import UserError
+
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+}
+
+
+def quiet_libraries() -> None:
+    """Set one of these variables yourself to hear from that library."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+
+
+def die_on_signals() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def train(arguments: Namespace) -> int:
+    return _launch(arguments, rehearse=False)
+
+
+def check(arguments: Namespace) -> int:
+    return _launch(arguments, rehearse=True)
+
+
+def prepare(arguments: Namespace) -> int:
+    from ds_latent.training.inputs import read_inputs
+
+    inputs = read_inputs(*_settings(arguments))
+    from ds_latent.training.assembly import starting_reasoner
+    from ds_latent.training.start import fresh_start
+
+    start, blueprint = fresh_start(inputs, "fp32")
+    starting_reasoner(blueprint, start.config)
+    print(
+        f"Ready for {inputs.command} without a network: {start.config.model.path} is on disk, "
+        f"and all {len(inputs.train)} problems are tokenised and fit it."
+    )
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    from ds_latent.data.problems import read_problems
+
+    problems, out = read_problems(arguments.data), arguments.out
+    if out and (out.is_dir() or (out.exists() and out.samefile(arguments.data))):
+        raise UserError(f"--out {out} is a folder or the data itself; name a new file")
+    from ds_latent.evaluation import describe, grade_rows, summarise
+    from ds_latent.model.reasoner import LatentReasoner
+
+    reasoner = LatentReasoner.from_pretrained(arguments.model)
+    reasoner.blueprint.check_questions([p.origin for p in problems], [p.question for p in problems])
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    questions = [problem.question for problem in problems]
+    generations = reasoner.generate(questions, True, arguments.temperature, arguments.seed)
+    rows = grade_rows(problems, generations)
+    if out:
+        files.write_text(out, files.json_lines(rows))
+    summary = summarise(rows)
+    print(json.dumps(summary) if arguments.json else f"{len(rows)} problems: {describe(summary)}")
+    return 0
+
+
+def generate(arguments: Namespace) -> int:
+    from ds_latent.model.reasoner import LatentReasoner
+
+    reasoner = LatentReasoner.from_pretrained(arguments.model)
+    (result,) = reasoner.generate(arguments.question, True, arguments.temperature, arguments.seed)
+    for number, thought in enumerate(result.thoughts or (), 1):
+        print(f"thought {number}: {thought}")
+    print(f"output: {result.output}")
+    cut = " (the output reached prompt.max_answer_tokens)" * result.truncated
+    print(f"answer: {result.answer or 'none, as the output has no single ###'}{cut}")
+    return 0
+
+
+def export(arguments: Namespace) -> int:
+    from ds_latent.export import export_checkpoint, find_checkpoint
+
+    checkpoint = find_checkpoint(arguments.source, arguments.best, warn=print)
+    export_checkpoint(checkpoint, _unused(arguments.out))
+    print(f"Exported {checkpoint} to {arguments.out}")
+    return 0
+
+
+def import_(arguments: Namespace) -> int:
+    from ds_latent.model.published import import_published
+
+    out, a = _unused(arguments.out), arguments
+    import_published(a.file, a.base, a.per_thought, a.max_thoughts).save_pretrained(out)
+    print(f"Imported {arguments.file} to {out}")
+    return 0
+
+
+def demo(arguments: Namespace) -> int:
+    from ds_latent.demo.pipeline import run_demo
+
+    return run_demo(arguments.out)
+
+
+def _unused(out: Path) -> Path:
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists already; choose a new or empty folder")
+    return out
+
+
+def _settings(arguments: Namespace) -> tuple[Command, Config]:
+    given = {k: parse_override(k, text) for k, text in vars(arguments).items() if k in SETTINGS}
+    command = getattr(arguments, "training", arguments.command)
+    if command is None:
+        model = Path(load_config("sft", arguments.config, given).model.path)
+        command = "rl" if (model / "ds_latent.json").is_file() else "sft"
+    return command, load_config(command, arguments.config, given)
+
+
+def _launch(arguments: Namespace, rehearse: bool) -> int:
+    command, config = _settings(arguments)
+    is_rank = follow_spawner()
+    if arguments.nproc and not is_rank:
+        if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+            raise UserError("--nproc starts its own ranks; leave it out under another launcher")
+        return spawn(arguments.words, arguments.nproc)
+    stop = StopRequest(config.run.max_minutes)
+    stop.listen()
+    from ds_latent.training import job
+
+    return job.run_job(job.rehearse if rehearse else job.train, command, config, stop)

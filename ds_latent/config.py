@@ -1,0 +1,261 @@
+"""Every setting of a run, with its type, range, default and meaning."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+Command = Literal["sft", "rl"]
+Precision = Literal["fp32", "bf16"]
+LatentGradient = Literal["pathwise", "score", "none"]
+
+QUESTION = "{question}"
+CHAT = "chat"
+
+# The published recipes' values, but for SFT's decay.
+TRAIN_DEFAULTS: dict[Command, dict[str, Any]] = {
+    "sft": {"batch_size": 32, "lr": 1e-4, "lr_schedule": "cosine", "weight_decay": 0.01},
+    "rl": {"batch_size": 16, "lr": 1e-6, "lr_schedule": "constant", "weight_decay": 0.0},
+}
+
+
+def _no_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=1)]
+Number = Annotated[float, BeforeValidator(_no_truth_value)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+
+class ModelConfig(Section):
+    path: str = Field(min_length=1)
+    """A hub name, a Hugging Face folder or a ds-latent model folder."""
+    explainer: str | None = None
+    """The causal LM that the explainer starts from. Default: the same as the policy."""
+    initial_log_variance: Number = -4.0
+    """The bias of a new latent head's log-variance."""
+
+
+class DataConfig(Section):
+    train: Path
+    """The training problems, as JSON or JSON Lines."""
+    val: Path | None = None
+    """The problems to evaluate on. Default: the first 64 training problems."""
+
+
+class RunConfig(Section):
+    dir: Path
+    """The run folder. The same command on the same folder resumes."""
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    """Decides the order of problems, all noise, and new weights."""
+    max_minutes: Positive | None = None
+    """Save and stop, as on a signal, once this job has run so long."""
+
+
+class TrainConfig(Section):
+    steps: Count | None = None
+    """The step target. It wins over train.epochs."""
+    epochs: Positive | None = None
+    """The target in passes over the data, rounded up to whole steps."""
+    batch_size: Count
+    """Problems a step, over all ranks."""
+    lr: NonNegative
+    """AdamW's peak learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"]
+    """A decay ends at a tenth of train.lr, at the target of the first start."""
+    warmup_steps: Whole = 0
+    """Steps over which the learning rate rises to its peak."""
+    weight_decay: NonNegative
+    """AdamW's weight decay."""
+    max_grad_norm: Positive = 1.0
+    """Gradients are clipped to this norm."""
+
+    @model_validator(mode="after")
+    def _has_target(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ValueError("set train.steps or train.epochs")
+        return self
+
+
+class LatentConfig(Section):
+    per_thought: Count | None = None
+    """Latents in a thought. Default: the model folder's, or 2."""
+    max_thoughts: Count | None = None
+    """The most thoughts in a rollout. Default: the model folder's, or 10."""
+
+
+class PromptConfig(Section):
+    template: str | None = None
+    r"""Text around {question}, or `chat` for the tokenizer's chat template.
+    Default: the model folder's, or "{question}\n"."""
+    system: str | None = None
+    """A system prompt for the chat template."""
+    max_answer_tokens: Count | None = None
+    """The most tokens written after the thoughts. Default: the model folder's, or 128."""
+    max_explanation_tokens: Count | None = None
+    """The most tokens decoded from a thought. Default: the model folder's, or 16."""
+
+    @field_validator("template")
+    @classmethod
+    def _holds_question(cls, template: str | None) -> str | None:
+        if template not in (None, CHAT) and str(template).count(QUESTION) != 1:
+            raise ValueError(f"should be `{CHAT}` or hold {QUESTION} exactly once")
+        return template
+
+    @model_validator(mode="after")
+    def _system_needs_chat(self) -> Self:
+        if self.system is not None and self.template != CHAT:
+            raise ValueError(f"prompt.system needs `prompt.template: {CHAT}`")
+        return self
+
+
+class SftConfig(Section):
+    first_stage: Whole | None = None
+    """The curriculum's first stage. Default: the model folder's stage, or 1."""
+    steps_per_stage: Count | None = None
+    """Steps in a stage. Default: the stages that the data needs share the run evenly."""
+    epochs_per_stage: Positive | None = None
+    """The same in epochs."""
+    reset_optimizer: Literal["never", "stage", "epoch"] = "never"
+    """When AdamW forgets its moments."""
+    kl_weight: NonNegative = 0.001
+    """The weight of KL(latent || N(0, I))."""
+    dropout: bool = False
+    """Use the models' own dropout. Results then depend on the number of ranks."""
+
+    @model_validator(mode="after")
+    def _one_pace(self) -> Self:
+        if self.steps_per_stage and self.epochs_per_stage:
+            raise ValueError("set sft.steps_per_stage or sft.epochs_per_stage, not both")
+        return self
+
+
+class RlConfig(Section):
+    group_size: Annotated[Whole, Field(ge=2)] = 8
+    """Rollouts for each problem, at least 2: an advantage compares them."""
+    updates_per_step: Count = 1
+    """Mini-batches, of whole groups, that a step's rollouts are cut into."""
+    latent_gradient: LatentGradient = "pathwise"
+    """How the latents get their gradient."""
+    temperature: Positive = 1.0
+    """The sampling temperature of stop decisions and answer tokens."""
+    clip: Positive = 0.2
+    """PPO's clip range."""
+    balance: bool = True
+    """Move rollouts between ranks to even out the update."""
+
+
+class RewardFunctionConfig(Section):
+    name: str = Field(pattern=r"^.+:\w+$")
+    weight: Number = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class RewardConfig(Section):
+    accuracy: Number = 1.0
+    """The weight of a right answer. At 0, training needs no gold answers."""
+    format: Number = 0.5
+    """The weight of an output that is `###` and an answer."""
+    coherence: Number = 0.1
+    """The weight of the share of thoughts whose result is used."""
+    functions: list[RewardFunctionConfig] = []
+    """Your own rewards: `file.py:name`, `module:name`, or {name: ..., weight: ...}."""
+
+    @field_validator("functions", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value or []
+
+
+class EvalConfig(Section):
+    every: Count = 200
+    """Steps between evaluations. Step 0 and the last step are always evaluated."""
+    max_problems: Count | None = None
+    """Evaluate on the first so many problems only."""
+
+
+class CheckpointConfig(Section):
+    every: Count = 500
+    """Steps between checkpoints. The last step is always saved."""
+    every_minutes: Positive | None = 30.0
+    """Also save when this long has passed since the last checkpoint."""
+    keep: Count = 2
+    """How many checkpoints to keep."""
+
+
+class EngineConfig(Section):
+    zero_stage: Annotated[Whole, Field(le=3)] = 2
+    """ZeRO stage, 0 to 3."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """bf16 keeps fp32 master weights; auto picks it where the processor has it."""
+    token_budget: Count = 4096
+    """Positions in a rank's micro-batch. Lower it if an update runs out of memory."""
+    decode_token_budget: Count = 32768
+    """Positions that a rank's cache may reach in rollouts and evaluation."""
+    offload_optimizer: bool = False
+    """Keep the master weights and AdamW's moments in host memory. Needs stage 1 or more."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass instead of storing its activations."""
+    gather_for_decoding: bool = True
+    """At stage 3, gather the weights once for rollouts. Turn it off if they do not fit."""
+    start_seconds: Positive = 120.0
+    """How long to wait for all ranks to start."""
+    deepspeed: Path | None = None
+    """A DeepSpeed JSON file to merge into the engine's configuration."""
+
+    @model_validator(mode="after")
+    def _offload_needs_zero(self) -> Self:
+        if self.offload_optimizer and self.zero_stage == 0:
+            raise ValueError("engine.offload_optimizer needs engine.zero_stage 1 or more")
+        return self
+
+
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig
+    run: RunConfig
+    train: TrainConfig
+    latent: LatentConfig
+    prompt: PromptConfig
+    sft: SftConfig
+    rl: RlConfig
+    reward: RewardConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    engine: EngineConfig
+
+    @model_validator(mode="after")
+    def _updates_have_groups(self) -> Self:
+        if self.rl.updates_per_step > self.train.batch_size:
+            raise ValueError(
+                f"rl.updates_per_step ({self.rl.updates_per_step}) exceeds train.batch_size "
+                f"({self.train.batch_size}), and an update needs a whole group"
+            )
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting as plain JSON, under its dotted key."""
+        sections = self.model_dump(mode="json")
+        return {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}
+
+
+SETTINGS = {
+    f"{name}.{key}": field
+    for name, section in Config.__annotations__.items()
+    for key, field in section.model_fields.items()
+}

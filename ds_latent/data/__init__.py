@@ -1,0 +1,1 @@
+"""Files become problems, and steps become batches."""

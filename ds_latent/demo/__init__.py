@@ -1,0 +1,1 @@
+"""The whole pipeline on a task that two cores learn in minutes."""

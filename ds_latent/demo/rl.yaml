@@ -1,0 +1,13 @@
+# The demo's RL. The demo adds the paths.
+prompt:
+  max_answer_tokens: 4
+train:
+  steps: 800
+  batch_size: 16
+  lr: 1.0e-4
+rl:
+  group_size: 8
+eval:
+  every: 200
+engine:
+  precision: fp32

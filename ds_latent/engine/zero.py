@@ -1,0 +1,197 @@
+"""The one class that wraps DeepSpeed."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ds_latent.config import Config, Precision
+from ds_latent.engine.shards import TAG, Piece, Shards, write_piece_map
+from ds_latent.engine.world import World
+from ds_latent.engine.zero_config import zero_config
+from ds_latent.errors import SharedError, first_line
+
+T = TypeVar("T")
+AnyRank = Callable[[bool], bool]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+
+
+class _Parts(nn.ModuleDict):
+    """DeepSpeed must see one forward call around everything that a backward pass covers."""
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+class Engine:
+    """Takes over `parts` in place. Rank 0's weights count; the other ranks' may be blank.
+
+    Every rank must call every method in the same order, and its `compute` functions must call
+    the same modules in the same order.
+    """
+
+    def __init__(
+        self,
+        parts: Mapping[str, nn.Module],
+        world: World,
+        config: Config,
+        precision: Precision,
+        trainable: bool = True,
+    ) -> None:
+        deepspeed = _import_deepspeed()
+        self._world, self._gather = world, config.engine.gather_for_decoding
+        self.module = _Parts(parts).requires_grad_(trainable)
+        settings = zero_config(config, precision, trainable)
+        self.stage: int = settings["zero_optimization"]["stage"]
+        for weight in self.module.parameters():
+            weight.data = weight.data.to(DTYPES[precision])
+        for buffer in self.module.buffers():
+            buffer.data = buffer.data.to(world.device)
+            world.broadcast(buffer)
+        self._adam = None
+        if trainable:
+            self._adam = torch.optim.AdamW(
+                self.module.parameters(), 0.0, weight_decay=config.train.weight_decay, fused=True
+            )
+        try:
+            if self.stage == 3:
+                # Partitions a weight at a time, so that no device ever holds the whole model.
+                deepspeed.zero.Init(module=self.module, config_dict_or_path=settings)
+            self._engine, *_ = deepspeed.initialize(
+                model=self.module, optimizer=self._adam, config=settings
+            )
+        except (AssertionError, ValueError) as error:
+            if not config.engine.deepspeed:
+                raise
+            reason = " ".join(str(error).split()[:30]) or first_line(error)
+            raise SharedError(f"DeepSpeed refuses {config.engine.deepspeed}: {reason}") from None
+        if self._adam:
+            # In bf16 at stage 0, DeepSpeed has already taken a step with zero gradients.
+            self.reset_optimizer()
+            if self._engine.optimizer is self._adam:
+                self._adam.register_step_pre_hook(self._drop_broken_gradients)
+
+    def backward(self, compute_loss: Callable[[], Tensor]) -> None:
+        """Add one micro-batch's gradient. The losses of all ranks are summed, not averaged."""
+        self._engine.backward(self._engine(compute_loss) * self._world.size)
+
+    def step(self, lr: float) -> float | None:
+        """Update the weights and return the gradient's norm; None if it was not finite."""
+        assert self._adam
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        norm = float(self._engine.get_global_grad_norm())
+        return norm if self._engine.was_step_applied() and math.isfinite(norm) else None
+
+    def reset_optimizer(self) -> None:
+        assert self._adam
+        for state in self._adam.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+
+    @torch.no_grad()
+    def infer(self, compute: Callable[[AnyRank], T]) -> T:
+        """Run without gradients. `compute` is told whether ranks must keep in step."""
+        results: list[T] = []
+
+        def run(any_rank: AnyRank) -> None:
+            # Kept from DeepSpeed, which would search the result for tensors.
+            self._engine(lambda: results.append(compute(any_rank)))
+
+        if self.stage == 3 and self._gather:
+            with _import_deepspeed().runtime.zero.unwrap_model_for_generation(self._engine):
+                run(bool)
+        else:
+            run(self._world.any if self.stage == 3 else bool)
+        return results[0]
+
+    def save(self, folder: Path) -> None:
+        """Write DeepSpeed's own checkpoint, and a map of which rank's file holds what."""
+        self._engine.save_checkpoint(str(folder), TAG)
+        pieces = self._world.gather(self._pieces())
+        shapes = {name: getattr(w, "ds_shape", w.shape) for name, w in self._weights().items()}
+        if self._world.is_first:
+            write_piece_map(folder, self.stage, shapes, pieces)
+
+    @torch.no_grad()
+    def restore_optimizer(self, shards: Shards) -> None:
+        """Take this rank's share of the master weights and moments, whatever layout saved them."""
+        assert self._adam
+        masters = self._masters()
+        for master in masters:
+            self._adam.state[master] = {
+                "step": torch.tensor(shards.adam_steps, device=master.device),
+                "exp_avg": torch.zeros_like(master),
+                "exp_avg_sq": torch.zeros_like(master),
+            }
+        for piece in self._pieces():
+            master = masters[piece.tensor]
+            state = self._adam.state[master]
+            shards.fill(piece, master, state["exp_avg"], state["exp_avg_sq"])
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _weights(self) -> dict[str, Any]:
+        return dict(self.module.named_parameters())
+
+    def _masters(self) -> list[Tensor]:
+        """The fp32 tensors that AdamW updates on this rank."""
+        if self.stage == 3:
+            return self._engine.optimizer.fp32_partitioned_groups_flat
+        assert self._adam
+        return self._adam.param_groups[0]["params"]
+
+    def _pieces(self) -> list[Piece]:
+        weights = self._weights()
+        if self.stage == 0:
+            return [Piece(name, 0, w.numel(), i, 0) for i, (name, w) in enumerate(weights.items())]
+        pieces = []
+        if self.stage == 3:
+            names = {weight: name for name, weight in weights.items()}
+            for index, group in enumerate(self._engine.optimizer.fp16_groups):
+                offset = 0
+                for weight in group:
+                    share = weight.partition_numel()
+                    start = self._world.rank * share
+                    if (length := min(share, weight.ds_numel - start)) > 0:
+                        pieces.append(Piece(names[weight], start, length, index, offset))
+                    offset += share
+            return pieces
+        for name, weight in weights.items():
+            if mapping := weight._hp_mapping:
+                own, flat = mapping.lp_fragment_address, mapping.hp_fragment_address
+                pieces.append(Piece(name, int(own.start), int(own.numel), 0, int(flat.start)))
+        return pieces
+
+    def _drop_broken_gradients(self, *_: Any) -> None:
+        # At stage 0 in fp32 DeepSpeed has no check of its own, and writes NaN into the weights.
+        if not math.isfinite(self._engine.get_global_grad_norm()):
+            self.module.zero_grad()
+
+
+def _import_deepspeed() -> Any:
+    """Late, because the import picks its accelerator by what World has put in the environment."""
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # DeepSpeed's calls to torch are not for our users to update.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
+    # Otherwise every start on a CPU compiles a shared-memory extension.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not deepspeed.comm.is_initialized():
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+    return deepspeed

@@ -1,0 +1,112 @@
+"""A reasoner without its weights: enough to check the data, and to build the model on any rank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from ds_latent.config import CHAT, Config
+from ds_latent.errors import UserError, first_line
+from ds_latent.model.settings import Grammar, ModelSettings
+from ds_latent.model.text import END_LATENT, LATENT_TOKENS, Codec
+
+POLICY, EXPLAINER = "policy", "explainer"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: ModelSettings
+    policy: Codec
+    explainer: Codec | None
+
+    @property
+    def grammar(self) -> Grammar:
+        return Grammar(
+            per_thought=self.settings.per_thought,
+            max_thoughts=self.settings.stage,
+            max_tokens=self.settings.max_answer_tokens,
+            end_latent=self.policy.token_id(END_LATENT),
+            eos=self.policy.eos,
+        )
+
+    @property
+    def rollout_length(self) -> int:
+        """The most positions that follow a prompt."""
+        return self.settings.per_thought * self.settings.stage + self.settings.max_answer_tokens
+
+    def at_stage(self, stage: int) -> "Blueprint":
+        return replace(self, settings=replace(self.settings, stage=stage))
+
+    def prompts(self, questions: Sequence[str]) -> list[list[int]]:
+        return self.policy.encode_prompts(questions, self.settings.template, self.settings.is_chat)
+
+    def check_questions(self, origins: Sequence[str], questions: Sequence[str]) -> None:
+        self.check_fit(origins, [len(ids) + self.rollout_length for ids in self.prompts(questions)])
+
+    def check_fit(self, origins: Sequence[str], lengths: Sequence[int]) -> None:
+        """Refuse problems that need more positions than the policy has."""
+        limit = self.policy.context
+        long = [(o, n) for o, n in zip(origins, lengths, strict=True) if limit and n > limit]
+        if long:
+            others = f" So do {len(long) - 1} more." if len(long) > 1 else ""
+            raise UserError(
+                f"{long[0][0]}: needs {long[0][1]} positions with its thoughts and answer, and the "
+                f"model has {limit}.{others} Shorten or remove it, or lower "
+                f"prompt.max_answer_tokens ({self.settings.max_answer_tokens})."
+            )
+
+    def write(self, folder: Path) -> None:
+        for name, codec in ((POLICY, self.policy), (EXPLAINER, self.explainer)):
+            if codec:
+                codec.config.save_pretrained(folder / name)
+                codec.generation.to_json_file(folder / name / "generation_config.json")
+                codec.tokenizer.save_pretrained(folder / name, save_jinja_files=False)
+
+    @staticmethod
+    def read(folder: Path, settings: ModelSettings) -> "Blueprint":
+        explainer = read_codec(folder / EXPLAINER) if (folder / EXPLAINER).is_dir() else None
+        return Blueprint(settings, read_codec(folder / POLICY), explainer)
+
+    @staticmethod
+    def of_language_models(policy: str, explainer: str | None) -> "Blueprint":
+        codec = read_codec(policy)
+        codec.tokenizer.add_tokens(LATENT_TOKENS, special_tokens=True)
+        # Some models have spare rows already.
+        codec.config.vocab_size = max(codec.config.vocab_size, len(codec.tokenizer))
+        return Blueprint(ModelSettings(), codec, read_codec(explainer) if explainer else None)
+
+    def configured(self, config: Config) -> "Blueprint":
+        """With the latent and prompt settings that the config gives."""
+        given = config.latent.model_dump(exclude_none=True)
+        given |= config.prompt.model_dump(exclude_none=True, exclude={"system"})
+        if "template" in given:
+            given["is_chat"] = given["template"] == CHAT
+        if given.get("is_chat"):
+            given["template"] = self.policy.render_chat(config.prompt.system)
+        settings = replace(self.settings, **given)
+        return replace(self, settings=settings).at_stage(min(settings.stage, settings.max_thoughts))
+
+
+def read_codec(source: str | Path) -> Codec:
+    with loading(source):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    try:
+        generation = GenerationConfig.from_pretrained(source)
+    except OSError:  # The file is optional.
+        generation = GenerationConfig.from_model_config(config)
+    return Codec(tokenizer, config, generation)
+
+
+@contextmanager
+def loading(source: str | Path) -> Iterator[None]:
+    """transformers, the hub and safetensors each raise errors of their own for a bad source."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        kind = "" if Path(source).exists() else ", which is no folder here,"
+        raise UserError(f"cannot load {source}{kind} as a model: {first_line(error)}") from None

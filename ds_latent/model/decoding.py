@@ -1,0 +1,143 @@
+"""The free-running loop: think until the stop head says so, then answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from ds_latent.model.attention import Forest, Places, trunks
+from ds_latent.model.noise import Draw, choose, latent_noise
+from ds_latent.model.paths import Path, Trace, integers, pack
+from ds_latent.model.policy import STOP, Policy, pick, token_log_probs
+from ds_latent.model.settings import Grammar
+
+AnyRank = Callable[[bool], bool]
+"""Whether a condition holds on any rank that must make the same model calls as this one."""
+
+
+@dataclass(frozen=True)
+class Request:
+    group: int
+    prompt: list[int]
+    noise_keys: list[int]
+    """One for each rollout wanted."""
+
+
+@torch.no_grad()
+def decode(
+    policy: Policy,
+    grammar: Grammar,
+    requests: Sequence[Request],
+    temperature: float | None,
+    any_rank: AnyRank = bool,
+) -> list[tuple[Path, Trace]]:
+    """Without a temperature, take the mean latent and the likeliest stop and token."""
+    device = policy.lm.device
+    prompt_ids, prompt_lengths = pack([request.prompt for request in requests], device)
+    keys, samples = pack([request.noise_keys for request in requests], device)
+    tree = torch.repeat_interleave(samples)
+    actions = _Actions(policy, grammar, keys, temperature)
+
+    forest = Forest(policy.lm, len(requests))
+    hidden = forest.extend(policy.embed(prompt_ids), trunks(prompt_lengths))
+    hidden = hidden[(prompt_lengths.cumsum(0) - 1)[tree]]
+    # The rows of `hidden` are the thinkers, then the writers; finished rollouts are in neither.
+    thinkers = torch.arange(len(tree), device=device)
+    writers = thinkers[:0]
+    for time in count():
+        thinking, writing = hidden[: len(thinkers)], hidden[len(thinkers) :]
+        tokens, latents, stoppers = writers[:0], thinking[:0], thinkers[:0]
+        if any_rank(len(writers) > 0):
+            writers, tokens = actions.write(writers, writing)
+        if time == grammar.max_latents:
+            thinkers, stoppers = stoppers, thinkers
+        elif any_rank(len(thinkers) > 0):
+            thinkers, latents, stoppers = actions.think(thinkers, thinking, time)
+        writers = torch.cat([writers, stoppers])
+        tokens = torch.cat([tokens, torch.full_like(stoppers, grammar.end_latent)])
+        live = torch.cat([thinkers, writers])
+        if not any_rank(len(live) > 0):
+            break
+        forest.prune(tree[live])
+        inputs = torch.cat([latents.to(hidden.dtype), policy.embed(tokens)])
+        hidden = forest.extend(inputs, Places(tree[live], live, prompt_lengths[tree[live]] + time))
+    return actions.results(requests)
+
+
+class _Actions:
+    """Takes each rollout's next action and keeps the record, a row for each rollout."""
+
+    def __init__(
+        self, policy: Policy, grammar: Grammar, keys: Tensor, temperature: float | None
+    ) -> None:
+        self.policy, self.grammar = policy, grammar
+        self.keys = None if temperature is None else keys
+        self.temperature = temperature or 1.0
+        self.eos = integers(grammar.eos, keys.device)
+        rows, floats = len(keys), keys.float()
+        self.latents = floats.new_zeros(rows, grammar.max_latents, policy.width)
+        self.latent_log_probs = floats.new_zeros(rows, grammar.max_latents)
+        self.stop_log_probs = floats.new_zeros(rows, grammar.max_thoughts)
+        self.token_log_probs = floats.new_zeros(rows, grammar.max_tokens)
+        self.tokens = keys.new_zeros(rows, grammar.max_tokens)
+        self.n_latents, self.n_tokens = keys.new_zeros(2, rows)
+
+    def think(self, rows: Tensor, hidden: Tensor, slot: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows that go on thinking, their latents, and the rows that stop."""
+        keys = None if self.keys is None else self.keys[rows]
+        gaussian = self.policy.next_latent(hidden)
+        latents = gaussian.mean
+        if keys is not None:
+            latents = gaussian.sample(latent_noise(keys, slot, self.policy.width))
+        self.latents[rows, slot] = latents
+        self.latent_log_probs[rows, slot] = gaussian.log_prob(latents)
+        stoppers = rows[:0]
+        thought, within = divmod(slot, self.grammar.per_thought)
+        if within == 0:
+            log_probs = self.policy.stop_log_probs(latents, self.temperature)
+            decisions = choose(log_probs, keys, Draw.STOP, thought)
+            self.stop_log_probs[rows, thought] = pick(log_probs, decisions)
+            stops = decisions == STOP
+            rows, latents, stoppers = rows[~stops], latents[~stops], rows[stops]
+        self.n_latents[rows] += 1
+        return rows, latents, stoppers
+
+    def write(self, rows: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that go on writing, and their tokens."""
+        keys, written = None if self.keys is None else self.keys[rows], self.n_tokens[rows]
+        log_probs = token_log_probs(self.policy.lm, hidden, self.temperature)
+        tokens = choose(log_probs, keys, Draw.TOKEN, written)
+        self.tokens[rows, written] = tokens
+        self.token_log_probs[rows, written] = pick(log_probs, tokens)
+        self.n_tokens[rows] = written + 1
+        going = ~torch.isin(tokens, self.eos) & (written + 1 < self.grammar.max_tokens)
+        return rows[going], tokens[going]
+
+    def results(self, requests: Sequence[Request]) -> list[tuple[Path, Trace]]:
+        tokens, n_tokens = self.tokens.tolist(), self.n_tokens.tolist()
+        n_latents = self.n_latents.tolist()
+        latents, latent_log_probs, stop_log_probs, token_log_probs = (
+            record.cpu().numpy()
+            for record in (
+                self.latents,
+                self.latent_log_probs,
+                self.stop_log_probs,
+                self.token_log_probs,
+            )
+        )
+        results = []
+        rollouts = ((request, key) for request in requests for key in request.noise_keys)
+        for row, (request, key) in enumerate(rollouts):
+            thoughts, length = n_latents[row] // self.grammar.per_thought, n_tokens[row]
+            path = Path(request.group, request.prompt, thoughts, tokens[row][:length], key)
+            # After a forced stop these slices reach the end and hold no trigger.
+            trace = Trace(
+                latents[row, : n_latents[row] + 1],
+                latent_log_probs[row, : n_latents[row] + 1],
+                stop_log_probs[row, : thoughts + 1],
+                token_log_probs[row, :length],
+            )
+            results.append((path, trace))
+        return results

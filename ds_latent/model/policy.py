@@ -1,0 +1,81 @@
+"""The policy: a causal LM with a latent head and a stop head."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+STOP = 1
+
+
+class Gaussian(NamedTuple):
+    """In fp32 whatever the model's type: a density summed over the width needs it."""
+
+    mean: Tensor
+    log_variance: Tensor
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.mean + (self.log_variance / 2).exp() * noise
+
+    def log_prob(self, latents: Tensor) -> Tensor:
+        distance = (latents - self.mean).square() * (-self.log_variance).exp()
+        return -0.5 * (distance + self.log_variance + math.log(2 * math.pi)).sum(-1)
+
+    def kl_to_standard(self) -> Tensor:
+        """The mean over dimensions."""
+        return 0.5 * (self.mean.square() + self.log_variance.exp() - 1 - self.log_variance).mean(-1)
+
+
+class LatentHead(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.fc = nn.Sequential(
+            nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.LayerNorm(width)
+        )
+        self.mean = nn.Linear(width, width)
+        self.log_var = nn.Linear(width, width)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.fc(hidden)
+        return self.mean(features).float(), self.log_var(features).float()
+
+
+class StopHead(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.fc = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 2))
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return self.fc(latents).float()
+
+
+class Policy(nn.Module):
+    def __init__(self, lm: PreTrainedModel) -> None:
+        super().__init__()
+        self.width = width_of(lm)
+        self.lm = lm
+        self.latent_head = LatentHead(self.width)
+        self.stop_head = StopHead(self.width)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.lm.get_input_embeddings()(tokens)
+
+    def next_latent(self, hidden: Tensor) -> Gaussian:
+        return Gaussian(*self.latent_head(hidden))
+
+    def stop_log_probs(self, latents: Tensor, temperature: float) -> Tensor:
+        return (self.stop_head(latents.to(self.lm.dtype)) / temperature).log_softmax(-1)
+
+
+def width_of(lm: PreTrainedModel) -> int:
+    return lm.get_input_embeddings().embedding_dim
+
+
+def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+    logits = lm.get_output_embeddings()(hidden).float()
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def pick(log_probs: Tensor, choices: Tensor) -> Tensor:
+    return log_probs.gather(1, choices[:, None]).squeeze(1)

@@ -1,0 +1,80 @@
+"""Read a checkpoint of the published ATP-Latent code: one flat state dict."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ds_latent.engine.shards import load_tensors
+from ds_latent.errors import UserError
+from ds_latent.model.blueprint import Blueprint
+from ds_latent.model.explainer import Explainer
+from ds_latent.model.policy import Policy
+from ds_latent.model.reasoner import LatentReasoner
+from ds_latent.model.settings import ModelSettings
+from ds_latent.model.weights import assign_weights, blank_lm
+
+_POLICY_LM, _EXPLAINER_LM = "base_causallm.", "expainable_llm."  # sic
+_POLICY_PREFIXES = {"lm.": _POLICY_LM, "latent_head.": "latent_head.", "stop_head.": "end_head."}
+_TABLE = "embedding.weight"
+
+
+def import_published(file: Path, base: str, per_thought: int, max_thoughts: int) -> LatentReasoner:
+    state = load_tensors(file)
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise UserError(f"{file} is not a flat state dict of tensors")
+    settings = ModelSettings(per_thought, max_thoughts, stage=max_thoughts)
+    blueprint = replace(Blueprint.of_language_models(base, base), settings=settings)
+    assert blueprint.explainer
+    # The published code cuts spare rows off the policy's table.
+    blueprint.policy.config.vocab_size = len(blueprint.policy.tokenizer)
+    # Its explainer reads the policy's table and writes through a head of its own.
+    blueprint.explainer.config.tie_word_embeddings = False
+    policy = Policy(blank_lm(blueprint.policy))
+    explainer = Explainer(blank_lm(blueprint.explainer), policy.width)
+
+    policy_keys = _published_keys(policy, _POLICY_PREFIXES)
+    explainer_keys = _published_keys(explainer, {"lm.": _EXPLAINER_LM})
+    shapes = {_TABLE: policy.lm.get_input_embeddings().weight.shape}
+    for part, keys in ((policy, policy_keys), (explainer, explainer_keys)):
+        shapes |= {keys[name]: tensor.shape for name, tensor in part.state_dict().items()}
+    _require_layout(state, shapes, f"{file} does not fit --base {base}")
+
+    assign_weights(policy, {name: state[key].float() for name, key in policy_keys.items()})
+    for name, tensor in policy.state_dict().items():
+        if not torch.equal(tensor, state[policy_keys[name]].float()):
+            raise UserError(f"{file}: {policy_keys[name]} differs from the weight it is tied to")
+    table = policy.lm.get_input_embeddings().weight.data
+    if not torch.equal(table, state[_TABLE].float()):
+        raise UserError(f"{file}: {_TABLE} differs from the policy's input table")
+
+    assign_weights(explainer, {name: state[key].float() for name, key in explainer_keys.items()})
+    own_table = explainer.lm.get_input_embeddings().weight
+    shared_rows = min(len(own_table), len(table))
+    own_table.data = torch.cat([table[:shared_rows], own_table.data[shared_rows:]])
+    return LatentReasoner(blueprint, policy, explainer)
+
+
+def _published_keys(part: nn.Module, prefixes: dict[str, str]) -> dict[str, str]:
+    return {
+        name: theirs + name.removeprefix(ours)
+        for name in part.state_dict()
+        for ours, theirs in prefixes.items()
+        if name.startswith(ours)
+    }
+
+
+def _require_layout(state: dict[str, Tensor], shapes: dict[str, torch.Size], context: str) -> None:
+    faults = [
+        *(f"{key} is missing" for key in shapes if key not in state),
+        *(f"{key} is unknown" for key in state if key not in shapes),
+        *(
+            f"{key} has shape {list(state[key].shape)} instead of {list(shape)}"
+            for key, shape in shapes.items()
+            if key in state and state[key].shape != shape
+        ),
+    ]
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UserError(f"{context}: {'; '.join(faults[:3])}{more}")

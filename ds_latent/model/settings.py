@@ -1,0 +1,36 @@
+"""What a model needs to know, beyond its weights, to think and answer."""
+
+from dataclasses import dataclass
+
+from pydantic import NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass as checked_dataclass
+
+
+@checked_dataclass(frozen=True)
+class ModelSettings:
+    """Stored in the model folder."""
+
+    per_thought: PositiveInt = 2
+    max_thoughts: PositiveInt = 10
+    stage: NonNegativeInt = 10
+    """The curriculum stage reached. Decoding stops thinking there."""
+    template: str = "{question}\n"
+    is_chat: bool = False
+    """The template is a rendered chat template, which brings its own special tokens."""
+    max_answer_tokens: PositiveInt = 128
+    max_explanation_tokens: PositiveInt = 16
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """The shape of a rollout, in the terms that the latent loop uses."""
+
+    per_thought: int
+    max_thoughts: int
+    max_tokens: int
+    end_latent: int
+    eos: tuple[int, ...]
+
+    @property
+    def max_latents(self) -> int:
+        return self.per_thought * self.max_thoughts

@@ -1,0 +1,94 @@
+"""Give a blueprint weights: pretrained ones, a model folder's, or blank ones to be filled."""
+
+import copy
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from ds_latent.errors import UserError, first_line
+from ds_latent.model.attention import ATTENTION, computes_own_logits
+from ds_latent.model.blueprint import loading
+from ds_latent.model.policy import Policy
+from ds_latent.model.text import LATENT_TOKENS, Codec
+
+HEADS = "heads.safetensors"
+LM_PREFIX = "lm."
+
+
+def load_lm(source: str | Path) -> PreTrainedModel:
+    with loading(source):
+        lm, report = AutoModelForCausalLM.from_pretrained(
+            source,
+            dtype=torch.float32,
+            attn_implementation=ATTENTION,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise UserError(f"{source} lacks the weight {min(report['missing_keys'])}")
+    try:
+        complaint = None if computes_own_logits(lm) else "its logits differ from its own forward's"
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        complaint = first_line(error)
+    if complaint:
+        raise UserError(
+            f"{source} ({lm.config.model_type}) cannot run on ds-latent's attention: {complaint}. "
+            "Supported are models with plain softmax attention and a linear output head."
+        )
+    return lm
+
+
+def blank_lm(codec: Codec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """Its pages are never touched, so it takes no memory until weights arrive."""
+    with no_init_weights():
+        lm = AutoModelForCausalLM.from_config(
+            copy.deepcopy(codec.config), dtype=dtype, attn_implementation=ATTENTION
+        )
+    lm.tie_weights()
+    return lm.eval()
+
+
+@torch.no_grad()
+def new_policy(source: str, codec: Codec, initial_log_variance: float) -> Policy:
+    """A pretrained LM with the latent tokens and new heads."""
+    lm = load_lm(source)
+    lm.resize_token_embeddings(codec.config.vocab_size, mean_resizing=False)
+    opening = codec.tokenizer.encode("<<", add_special_tokens=False)
+    for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
+        table[[codec.token_id(token) for token in LATENT_TOKENS]] = table[opening].mean(0)
+    policy = Policy(lm)
+    policy.latent_head.log_var.bias.fill_(initial_log_variance)
+    return policy.eval()
+
+
+def load_heads(part: nn.Module, folder: Path) -> None:
+    """Fill in what a policy or an explainer has beside its LM."""
+    if not (wanted := heads_of(part.state_dict()).keys()):
+        return
+    with loading(folder / HEADS):
+        found = load_file(folder / HEADS)
+        if odd := wanted ^ found.keys():
+            raise ValueError(f"{min(odd)} is missing or unknown")
+        part.load_state_dict(found, strict=False)
+
+
+def assign_weights(part: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Use these very tensors, without a copy. The inverse of `distinct_weights`."""
+    own = part.state_dict(keep_vars=True)
+    for name in distinct_weights(part):
+        own[name].data = weights[name]
+
+
+def heads_of(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in state.items() if not name.startswith(LM_PREFIX)}
+
+
+def distinct_weights(part: nn.Module) -> dict[str, Tensor]:
+    """The state dict with a tied weight under its first name only, as transformers stores it."""
+    every = dict(part.named_parameters(remove_duplicate=False))
+    aliases = every.keys() - dict(part.named_parameters()).keys()
+    return {name: tensor for name, tensor in part.state_dict().items() if name not in aliases}

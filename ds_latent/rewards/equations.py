@@ -1,0 +1,45 @@
+"""Coherence: whether decoded thoughts feed one another and the answer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds_latent.rewards.answers import answers_match
+from ds_latent.rewards.quantities import UNSIGNED, Quantity, parse_quantity
+
+_BRACKETED = re.compile(r"<<([^<>]*)>>")
+# A minus is a sign only where no operand stands before it.
+_OPERAND = re.compile(rf"(?:(?<![\d)%])-)?(?:{UNSIGNED})")
+
+
+@dataclass(frozen=True)
+class _Thought:
+    text: str
+    operands: frozenset[Quantity | None]
+    result: str
+    value: Quantity | None
+
+
+def coherence(thoughts: Sequence[str], answer: str) -> float:
+    """The share of thoughts whose result is used. The arithmetic is not checked."""
+    parsed = [_parse(thought) for thought in thoughts]
+    used = sum(_is_used(thought, parsed[i + 1 :], answer) for i, thought in enumerate(parsed))
+    return used / len(parsed) if parsed else 0.0
+
+
+def _is_used(thought: _Thought, later: list[_Thought], answer: str) -> bool:
+    if thought.value is None or any(thought.text == other.text for other in later):
+        return False
+    if not later:
+        return answers_match(thought.result, answer)
+    return any(Quantity(thought.value.value) in other.operands for other in later)
+
+
+def _parse(thought: str) -> _Thought:
+    """A thought may hold several equations; its result is that of the last."""
+    equations = _BRACKETED.findall(thought) if "<<" in thought else thought.splitlines()
+    sides = [equation.rpartition("=") for equation in equations if "=" in equation]
+    lefts = ["".join(left.split()).replace("\N{MINUS SIGN}", "-") for left, _, _ in sides]
+    operands = frozenset(parse_quantity(n) for left in lefts for n in _OPERAND.findall(left))
+    result = sides[-1][2].strip().removesuffix(".") if sides else ""
+    return _Thought("".join(thought.split()), operands, result, parse_quantity(result))

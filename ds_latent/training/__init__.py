@@ -1,0 +1,1 @@
+"""One loop, and the two objectives that it runs."""

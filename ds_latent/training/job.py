@@ -1,0 +1,71 @@
+"""What each rank's process does from start to exit, and who reports what goes wrong."""
+
+import os
+import time
+import traceback
+from collections.abc import Callable
+
+from ds_latent.config import Command, Config
+from ds_latent.engine.heartbeat import BEAT_SECONDS
+from ds_latent.engine.launchers import find_placement
+from ds_latent.engine.signals import StopRequest
+from ds_latent.engine.world import World
+from ds_latent.errors import (
+    EXIT_FAILED,
+    EXIT_REFUSED,
+    SharedError,
+    UserError,
+    complain,
+    describe_os_error,
+)
+from ds_latent.records.console import Console
+from ds_latent.training.inputs import Inputs, read_inputs
+
+Work = Callable[[World, Inputs, Console, StopRequest], int]
+
+
+def train(world: World, inputs: Inputs, console: Console, stop: StopRequest) -> int:
+    # Imported here, so that bad data is refused without waiting for transformers.
+    from ds_latent.training.loop import Loop
+    from ds_latent.training.run import Run
+
+    return Loop(Run(world, inputs, console), stop).train()
+
+
+def rehearse(world: World, inputs: Inputs, console: Console, stop: StopRequest) -> int:
+    from ds_latent.training.rehearsal import Rehearsal
+
+    return Rehearsal(world, inputs, console, stop).play()
+
+
+def run_job(work: Work, command: Command, config: Config, stop: StopRequest) -> int:
+    world = World(find_placement(), config.engine.start_seconds)
+    console = Console(speaks=world.is_first)
+    try:
+        status = work(world, world.each(lambda: read_inputs(command, config)), console, stop)
+    except SharedError as error:
+        status = EXIT_REFUSED
+        if world.is_first:
+            console.record(f"error: {error}")
+            complain(error)
+    except Exception as error:
+        _fail_alone(world, console, error)
+    world.leave()
+    return status
+
+
+def _fail_alone(world: World, console: Console, error: Exception) -> None:
+    """The other ranks are waiting for this one somewhere. They end when they miss it."""
+    if isinstance(error, UserError):
+        message = str(error)
+    elif isinstance(error, OSError):
+        message = describe_os_error(error)
+    else:
+        if world.size > 1:
+            # If the cause is another rank's death, the heartbeat says so and ends this process.
+            time.sleep(3 * BEAT_SECONDS)
+        traceback.print_exception(error)
+        message = f"{type(error).__name__}: {error}"
+    console.record(f"error: {message}")
+    complain(f"rank {world.rank}: {message}" if world.rank else message)
+    os._exit(EXIT_FAILED)

@@ -1,0 +1,64 @@
+"""Refuse problems that do not fit the model, before training meets them.
+
+Measuring tokenises all the data, so the result is cached.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ds_latent import files
+from ds_latent.data.problems import Problem
+from ds_latent.model.blueprint import Blueprint
+from ds_latent.training.examples import text_after_thoughts
+from ds_latent.training.inputs import Inputs
+
+_ROWS_AT_ONCE = 4096
+
+
+def check_lengths(inputs: Inputs, blueprint: Blueprint) -> None:
+    """`blueprint` is at the last stage that the run reaches."""
+    blueprint.check_fit([p.origin for p in inputs.train], training_lengths(inputs, blueprint))
+    blueprint.check_questions([p.origin for p in inputs.val], [p.question for p in inputs.val])
+
+
+def training_lengths(inputs: Inputs, blueprint: Blueprint) -> list[int]:
+    """The most positions that each training problem can take."""
+    settings = blueprint.settings
+    worked = inputs.command == "sft"
+    tokenizer = blueprint.policy.tokenizer.backend_tokenizer.to_str()
+    recipe = [inputs.fingerprints["data.train"], worked, settings.template, settings.is_chat]
+    name = hashlib.sha256(json.dumps([*recipe, tokenizer]).encode()).hexdigest()
+    cache = _cache_folder() / f"{name}.json"
+    try:
+        counts = json.loads(cache.read_bytes())
+    except (OSError, ValueError):
+        counts = _count_tokens(inputs.train, blueprint, worked)
+        # A read-only home only costs time.
+        with suppress(OSError):
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            files.write_text(cache, json.dumps(counts))
+    after = settings.per_thought * settings.stage if worked else blueprint.rollout_length
+    return [count + after for count in counts]
+
+
+def _count_tokens(problems: Sequence[Problem], blueprint: Blueprint, worked: bool) -> list[int]:
+    counts: list[int] = []
+    for start in range(0, len(problems), _ROWS_AT_ONCE):
+        part = problems[start : start + _ROWS_AT_ONCE]
+        lengths = [len(ids) for ids in blueprint.prompts([problem.question for problem in part])]
+        if worked:
+            texts = [text_after_thoughts(p.steps or (), p.answer) for p in part]
+            targets = blueprint.policy.encode_targets(texts)
+            lengths = [n + len(ids) for n, ids in zip(lengths, targets, strict=True)]
+        counts += lengths
+    return counts
+
+
+def _cache_folder() -> Path:
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds-latent" / "lengths"
+    )

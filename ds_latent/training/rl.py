@@ -1,0 +1,94 @@
+"""One RL step: roll out, explain, score, balance, update."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ds_latent.data.problems import Problem
+from ds_latent.engine.balance import Load, balance, imbalance, total
+from ds_latent.model.decoding import Request
+from ds_latent.model.noise import noise_key
+from ds_latent.records.averages import mean
+from ds_latent.records.rollout_lines import rollout_line, rollout_metrics
+from ds_latent.records.stopwatch import Stopwatch
+from ds_latent.training.grpo import advantages
+from ds_latent.training.objective import Outcome
+from ds_latent.training.rl_update import MiniBatch, Updater
+from ds_latent.training.rollout import Rollout
+from ds_latent.training.run import Run
+
+
+class Rl:
+    headline = "reward"
+
+    def __init__(self, run: Run) -> None:
+        assert run.inputs.scorer
+        self.run, self.scorer, self.config = run, run.inputs.scorer, run.config.rl
+
+    def step(self, step: int, problems: Sequence[Problem], lr: float, watch: Stopwatch) -> Outcome:
+        world = self.run.world
+        own = self.collect(step, problems, watch)
+        with watch.phase("balance"):
+            # Every rank sees every record and makes the same plan; tensors go only where needed.
+            gathered = world.gather([rollout.without_tensors() for rollout in own])
+            rollouts = sorted((r for found in gathered for r in found), key=lambda r: r.key)
+            self._move(own, rollouts, batches := self._mini_batches(rollouts, len(problems)))
+        metrics, norms = Updater(self.run, watch).update(batches, lr)
+        return Outcome(
+            metrics | rollout_metrics(rollouts),
+            norms,
+            positions=total(self._loads(rollouts)),
+            imbalance=mean(imbalance(b.loads, b.ranks, world.size) for b in batches),
+            rollout_lines=[rollout_line(rollout) for rollout in rollouts],
+        )
+
+    def collect(self, step: int, problems: Sequence[Problem], watch: Stopwatch) -> list[Rollout]:
+        """Sample and score this rank's groups."""
+        run, world, size = self.run, self.run.world, self.config.group_size
+        places = range(world.rank, len(problems), world.size)
+        with watch.phase("generate"):
+            prompts = run.reasoner.blueprint.prompts([problems[p].question for p in places])
+            requests = [
+                Request(
+                    p, prompt, [noise_key(run.config.run.seed, step, p, s) for s in range(size)]
+                )
+                for p, prompt in zip(places, prompts, strict=True)
+            ]
+            generations = run.roll_out(requests, self.config.temperature)
+        with watch.phase("explain"):
+            run.explain(generations)
+        with watch.phase("reward"):
+            pairs = [(problems[generation.path.group], generation) for generation in generations]
+            rewards = world.each(lambda: self.scorer(pairs))
+        scores = [reward.score for reward in rewards]
+        gains = [a for i in range(0, len(scores), size) for a in advantages(scores[i : i + size])]
+        return [
+            Rollout(step, g.path.group, i % size, problem, g, rewards[i], gains[i], world.rank)
+            for i, (problem, g) in enumerate(pairs)
+        ]
+
+    def _mini_batches(self, rollouts: list[Rollout], groups: int) -> list[MiniBatch]:
+        """Whole groups in batch order, each spread over the ranks."""
+        count, size = self.config.updates_per_step, self.config.group_size
+        batches = []
+        for start, end in pairwise(n * groups // count * size for n in range(count + 1)):
+            useful = [rollout for rollout in rollouts[start:end] if rollout.advantage != 0]
+            loads, ranks = self._loads(useful), [rollout.rollout_rank for rollout in useful]
+            if self.config.balance:
+                ranks = balance(loads, ranks, self.run.world.size)
+            batches.append(MiniBatch(useful, loads, ranks, size=end - start))
+        return batches
+
+    def _move(self, own: list[Rollout], rollouts: list[Rollout], batches: list[MiniBatch]) -> None:
+        """Send each whole record to the rank that updates on it, where it replaces its summary."""
+        world = self.run.world
+        target = {r.key: rank for b in batches for r, rank in zip(b.rollouts, b.ranks, strict=True)}
+        for rollout in (*own, *rollouts):
+            rollout.update_rank = target.get(rollout.key)
+        parcels = [[r for r in own if r.update_rank == rank] for rank in range(world.size)]
+        arrived = {r.key: r for parcel in world.exchange(parcels) for r in parcel}
+        for batch in batches:
+            batch.rollouts[:] = [arrived.get(rollout.key, rollout) for rollout in batch.rollouts]
+
+    def _loads(self, rollouts: Sequence[Rollout]) -> list[Load]:
+        per_thought = self.run.reasoner.blueprint.settings.per_thought
+        return [rollout.generation.path.load(per_thought) for rollout in rollouts]

@@ -1,0 +1,28 @@
+"""A rollout is one record: its identity, text, rewards and tensors move together."""
+
+from dataclasses import dataclass, replace
+
+from ds_latent.data.problems import Problem
+from ds_latent.model.reasoner import Generation
+from ds_latent.rewards.scoring import Reward
+
+
+@dataclass
+class Rollout:
+    step: int
+    place: int
+    """The problem's place in the batch, which names the group."""
+    sample: int
+    problem: Problem
+    generation: Generation
+    reward: Reward
+    advantage: float
+    rollout_rank: int
+    update_rank: int | None = None
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.place, self.sample
+
+    def without_tensors(self) -> "Rollout":
+        return replace(self, generation=replace(self.generation, trace=None))

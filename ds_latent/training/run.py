@@ -1,0 +1,134 @@
+"""A run, opened on every rank: its folder claimed, and its model under DeepSpeed."""
+
+import time
+from collections.abc import Sequence
+
+from ds_latent import files
+from ds_latent.config_file import dump_config
+from ds_latent.engine.checkpoints import FROZEN, Checkpoints
+from ds_latent.engine.shards import Shards
+from ds_latent.engine.world import World
+from ds_latent.engine.zero import DTYPES, Engine, has_fast_bf16
+from ds_latent.errors import SharedError, UserError
+from ds_latent.model.blueprint import EXPLAINER, POLICY, Blueprint
+from ds_latent.model.decoding import Request
+from ds_latent.model.folder import write_weights
+from ds_latent.model.reasoner import Generation, LatentReasoner
+from ds_latent.model.weights import distinct_weights
+from ds_latent.records.console import Console
+from ds_latent.records.run_folder import RunFolder
+from ds_latent.training import assembly
+from ds_latent.training.experiment import differences
+from ds_latent.training.inputs import Inputs
+from ds_latent.training.start import Start, fresh_start, resumed_start
+
+# A network file system may take this long to show one host what another wrote.
+_SECONDS_TO_SEE_FOLDER = 10
+
+
+class Run:
+    def __init__(self, world: World, inputs: Inputs, console: Console) -> None:
+        self.world, self.inputs, self.console = world, inputs, console
+        self.folder = RunFolder(inputs.config.run.dir)
+        self.checkpoints = Checkpoints(inputs.config.run.dir)
+        self._require_same_inputs()
+        holder = world.first(lambda: self.folder.claim(inputs.command))
+        world.each(lambda: self._require_shared_folder(holder))
+        console.log = self.folder.log
+        console.say(world.describe())
+
+        self._bf16_everywhere = all(world.gather(has_fast_bf16(world.device)))
+        self.start = world.first(self._find_start)
+        self.config = self.start.config
+        saved = self.start.checkpoint
+        shards = world.each(lambda: Shards(saved.folder) if saved else None)
+        self.reasoner = world.each(lambda: self._build(shards))
+        self.reasoner.token_budget = self.config.engine.decode_token_budget
+        self.enter_stage(self.start.step)
+        self._start_engines()
+        if shards:
+            self.engine.restore_optimizer(shards)
+
+    def enter_stage(self, step: int) -> None:
+        self.reasoner.blueprint = self.reasoner.blueprint.at_stage(self.start.plan.stage(step))
+
+    def roll_out(self, requests: Sequence[Request], temperature: float | None) -> list[Generation]:
+        return self.engine.infer(lambda ranks: self.reasoner.roll_out(requests, temperature, ranks))
+
+    def explain(self, generations: Sequence[Generation]) -> None:
+        """Does nothing in an RL run whose rewards read no thoughts."""
+        if self.explainer_engine:
+            self.explainer_engine.infer(lambda ranks: self.reasoner.explain(generations, ranks))
+
+    def rewind(self) -> None:
+        """On rank 0: make the folder say what it said when the starting checkpoint was saved."""
+        self.checkpoints.tidy(self.start.step)
+        self.folder.rewind(self.start.step if self.start.checkpoint else None)
+        files.write_text(self.folder.config, dump_config(self.config))
+
+    def close(self) -> None:
+        for engine in {self.engine, self.explainer_engine or self.engine}:
+            engine.close()
+        self.folder.release()
+
+    def _require_same_inputs(self) -> None:
+        own = self.inputs.config.flat() | self.inputs.fingerprints
+        first, *others = self.world.gather(own | {"the command": self.inputs.command})
+        for rank, other in enumerate(others, 1):
+            if found := differences(first, other, "{} is {!r} there and {!r} here"):
+                host = self.world.hosts[rank]
+                raise SharedError(f"rank {rank} on {host} differs from rank 0: {found}")
+
+    def _require_shared_folder(self, holder: str) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_SEE_FOLDER
+        while not self.world.is_first and self.folder.holder() != holder:
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"{self.folder.path.resolve()} is not the folder that rank 0 sees. "
+                    "run.dir must be on a file system that all hosts share."
+                )
+            time.sleep(0.2)
+
+    def _find_start(self) -> Start:
+        if checkpoint := self.checkpoints.newest(warn=self.console.say):
+            return resumed_start(self.inputs, checkpoint)
+        if self.folder.model.exists():
+            raise UserError(
+                f"{self.folder.path} holds a finished model but no checkpoint to resume from. To "
+                f"train it further, use `--model.path {self.folder.model}` and a new `--run.dir`."
+            )
+        start, blueprint = fresh_start(self.inputs, "bf16" if self._bf16_everywhere else "fp32")
+        blueprint.write(files.empty_folder(self.checkpoints.first_frozen))
+        return start
+
+    def _build(self, shards: Shards | None) -> LatentReasoner:
+        saved = self.start.checkpoint
+        frozen = saved.folder / FROZEN if saved else self.checkpoints.first_frozen
+        blueprint = Blueprint.read(frozen, self.start.settings)
+        if not self.world.is_first:
+            return assembly.blank_reasoner(blueprint, DTYPES[self.start.precision])
+        if saved and shards:
+            return assembly.saved_reasoner(blueprint, saved, shards)
+        reasoner = assembly.starting_reasoner(blueprint, self.config)
+        if self.inputs.command == "rl" and reasoner.explainer:
+            write_weights(frozen / EXPLAINER, distinct_weights(reasoner.explainer))
+        return reasoner
+
+    def _start_engines(self) -> None:
+        reasoner, scorer = self.reasoner, self.inputs.scorer
+        if self.config.engine.gradient_checkpointing:
+            assembly.recompute_layers(reasoner)
+        shared = self.world, self.config, self.start.precision
+        self.explainer_engine: Engine | None = None
+        if scorer is None:
+            assert reasoner.explainer
+            self.engine = Engine({POLICY: reasoner.policy, EXPLAINER: reasoner.explainer}, *shared)
+            self.explainer_engine = self.engine
+        else:
+            self.engine = Engine({POLICY: reasoner.policy}, *shared)
+            if scorer.reads_thoughts and reasoner.explainer:
+                parts = {EXPLAINER: reasoner.explainer}
+                self.explainer_engine = Engine(parts, *shared, trainable=False)
+            else:
+                reasoner.explainer = None
+        reasoner.eval()

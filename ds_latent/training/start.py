@@ -1,0 +1,120 @@
+"""Decide, before any weights load, where a run starts: afresh or from its newest checkpoint."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from ds_latent.config import CHAT, Config, Precision
+from ds_latent.config_file import load_config
+from ds_latent.engine.checkpoints import Checkpoint
+from ds_latent.errors import UserError
+from ds_latent.model.blueprint import Blueprint
+from ds_latent.model.folder import is_model_folder, read_blueprint, refuse_run_folder
+from ds_latent.model.settings import ModelSettings
+from ds_latent.training.experiment import differences, experiment
+from ds_latent.training.inputs import Inputs
+from ds_latent.training.lengths import check_lengths
+from ds_latent.training.plan import Plan, plan_curriculum, target_step
+
+
+@dataclass(frozen=True)
+class Start:
+    config: Config
+    """With every default filled in."""
+    settings: ModelSettings
+    plan: Plan
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def precision(self) -> Precision:
+        return cast(Precision, self.config.engine.precision)
+
+    def state(self, inputs: Inputs, settings: ModelSettings) -> dict[str, Any]:
+        """What a checkpoint must hold for `resumed_start` and for an export."""
+        return {
+            "command": inputs.command,
+            "config": self.config.flat(),
+            "data": inputs.fingerprints,
+            "plan": asdict(self.plan),
+            "settings": asdict(settings),
+        }
+
+
+def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Blueprint]:
+    config, source = inputs.config, _source_blueprint(inputs)
+    blueprint = source.configured(config)
+    settings, is_trained = blueprint.settings, is_model_folder(Path(config.model.path))
+    if is_trained and settings.per_thought != source.settings.per_thought:
+        raise UserError(
+            f"latent.per_thought is {settings.per_thought}, but {config.model.path} was trained "
+            f"with {source.settings.per_thought}. Leave the setting out."
+        )
+    horizon = target_step(config.train, inputs.schedule)
+    resolved = asdict(settings) | {"template": config.prompt.template}
+    if not settings.is_chat:
+        resolved["template"] = settings.template
+    if inputs.command == "sft":
+        first = config.sft.first_stage
+        first = (settings.stage if is_trained else 1) if first is None else first
+        if first > settings.max_thoughts:
+            raise UserError(f"sft.first_stage exceeds latent.max_thoughts, {settings.max_thoughts}")
+        longest = max(len(problem.steps or ()) for problem in inputs.train)
+        cap = settings.max_thoughts
+        plan = plan_curriculum(config.sft, inputs.schedule, horizon, first, cap, longest)
+        resolved["first_stage"] = first
+    else:
+        plan = Plan(horizon, settings.stage if is_trained else settings.max_thoughts, [])
+    check_lengths(inputs, blueprint.at_stage(plan.stage(horizon)))
+    config = _filled_in(inputs, resolved | {"precision": auto_precision})
+    return Start(config, settings, plan), blueprint
+
+
+def resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
+    state = checkpoint.state
+    before = load_config(inputs.command, None, state["config"])
+    config = _filled_in(inputs, {key.partition(".")[2]: v for key, v in before.flat().items()})
+    if changes := differences(
+        experiment(inputs.command, before, state["data"]),
+        experiment(inputs.command, config, inputs.fingerprints),
+        "{} was {!r} and is now {!r}",
+    ):
+        raise UserError(
+            f"{config.run.dir} holds another experiment: {changes}. Undo that to resume. To start "
+            f"a new run from its weights: `ds-latent export {config.run.dir} OUT`, then train "
+            "with `--model.path OUT` and a new `--run.dir`."
+        )
+    return Start(config, ModelSettings(**state["settings"]), Plan(**state["plan"]), checkpoint)
+
+
+def _source_blueprint(inputs: Inputs) -> Blueprint:
+    model = inputs.config.model
+    needs_explainer = inputs.scorer is None or inputs.scorer.reads_thoughts
+    if not is_model_folder(Path(model.path)):
+        refuse_run_folder(Path(model.path))
+        explainer = (model.explainer or model.path) if needs_explainer else None
+        return Blueprint.of_language_models(model.path, explainer)
+    blueprint = read_blueprint(Path(model.path))
+    if model.explainer:
+        raise UserError(f"model.explainer: the model folder {model.path} brings its own")
+    if needs_explainer and not blueprint.explainer:
+        raise UserError(
+            f"{model.path} has no explainer; SFT and rewards that read thoughts need it"
+        )
+    return blueprint
+
+
+def _filled_in(inputs: Inputs, known: dict[str, Any]) -> Config:
+    """The config, with what it leaves to the model or the machine taken from `known`."""
+    values = inputs.config.flat()
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        inherits = value is None and (section in ("latent", "prompt") or key == "sft.first_stage")
+        if inherits or (key == "engine.precision" and value == "auto"):
+            values[key] = known.get(name)
+    if values["prompt.template"] != CHAT:
+        values["prompt.system"] = None
+    return load_config(inputs.command, None, values)
