@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 from argparse import Namespace
 from pathlib import Path
 
@@ -12,23 +11,6 @@ from ds_latent.config_file import load_config, parse_override
 from ds_latent.engine.signals import StopRequest
 from ds_latent.engine.spawn import follow_spawner, spawn
 from ds_latent.errors import UserError
-
-_QUIET = {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-}
-
-
-def quiet_libraries() -> None:
-    """Set one of these variables yourself to hear from that library."""
-    for name, value in _QUIET.items():
-        os.environ.setdefault(name, value)
-
-
-def die_on_signals() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def train(arguments: Namespace) -> int:

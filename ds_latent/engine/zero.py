@@ -53,7 +53,7 @@ class Engine:
         deepspeed = _import_deepspeed()
         self._world, self._gather = world, config.engine.gather_for_decoding
         self.module = _Parts(parts).requires_grad_(trainable)
-        settings = zero_config(config, precision, trainable)
+        settings = zero_config(config, precision, trainable, world.size)
         self.stage: int = settings["zero_optimization"]["stage"]
         for weight in self.module.parameters():
             weight.data = weight.data.to(DTYPES[precision])
@@ -77,6 +77,8 @@ class Engine:
                 raise
             reason = " ".join(str(error).split()[:30]) or first_line(error)
             raise SharedError(f"DeepSpeed refuses {config.engine.deepspeed}: {reason}") from None
+        if self.stage == 0 and world.size == 1:
+            self._engine.enable_backward_allreduce = False
         if self._adam:
             # In bf16 at stage 0, DeepSpeed has already taken a step with zero gradients.
             self.reset_optimizer()
@@ -92,6 +94,10 @@ class Engine:
         assert self._adam
         for group in self._adam.param_groups:
             group["lr"] = lr
+        if self.stage == 0:
+            # As on flat ZeRO partitions, a weight that nothing used has a zero gradient.
+            for weight in self.module.parameters():
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         self._engine.step()
         norm = float(self._engine.get_global_grad_norm())
         return norm if self._engine.was_step_applied() and math.isfinite(norm) else None

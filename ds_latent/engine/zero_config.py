@@ -26,10 +26,13 @@ _OURS = {
 _LARGEST_BUCKET = 50_000_000
 
 
-def zero_config(config: Config, precision: Precision, trainable: bool) -> dict[str, Any]:
+def zero_config(
+    config: Config, precision: Precision, trainable: bool, ranks: int
+) -> dict[str, Any]:
     engine = config.engine
-    # Without an optimizer there is nothing for stages 1 and 2 to shard.
-    stage = engine.zero_stage if trainable or engine.zero_stage == 3 else 0
+    # With no optimizer, or no second rank, stages 1 and 2 shard nothing and only make copies.
+    shards_optimizer = trainable and (ranks > 1 or engine.offload_optimizer)
+    stage = engine.zero_stage if shards_optimizer or engine.zero_stage == 3 else 0
     zero: dict[str, Any] = {
         "stage": stage,
         "reduce_bucket_size": _LARGEST_BUCKET,

@@ -22,7 +22,7 @@ Cache = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
 class Places(NamedTuple):
-    """Where each input sits. It sees the earlier positions of its tree's trunk and of its branch."""
+    """Where each input sits. It sees the earlier positions of its trunk and of its branch."""
 
     tree: Tensor
     branch: Tensor

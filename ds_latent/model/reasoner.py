@@ -69,7 +69,9 @@ class LatentReasoner(nn.Module):
         folder = FilePath(folder)
         blueprint = model_folder.read_blueprint(folder)
         policy = model_folder.read_policy(folder)
-        explainer = blueprint.explainer and model_folder.read_explainer(folder, policy.width)
+        explainer = (
+            model_folder.read_explainer(folder, policy.width) if blueprint.explainer else None
+        )
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         return cls(blueprint, policy, explainer).to(device)
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
 from ds_latent.errors import UserError, first_line
@@ -39,7 +40,7 @@ def load_lm(source: str | Path) -> PreTrainedModel:
             f"{source} ({lm.config.model_type}) cannot run on ds-latent's attention: {complaint}. "
             "Supported are models with plain softmax attention and a linear output head."
         )
-    return lm
+    return _tuned(lm)
 
 
 def blank_lm(codec: Codec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -49,7 +50,18 @@ def blank_lm(codec: Codec, dtype: torch.dtype = torch.float32) -> PreTrainedMode
             copy.deepcopy(codec.config), dtype=dtype, attn_implementation=ATTENTION
         )
     lm.tie_weights()
-    return lm.eval()
+    return _tuned(lm).eval()
+
+
+def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
+    """The same function and gradients, for less work."""
+    # A tied table gets a dense gradient from the output head; the lookup need not build a second.
+    table = lm.get_input_embeddings()
+    table.sparse = table.weight is lm.get_output_embeddings().weight
+    for name, module in list(lm.named_modules()):
+        if isinstance(module, NewGELUActivation):  # Spelt out in eight kernels.
+            lm.set_submodule(name, nn.GELU(approximate="tanh"))
+    return lm
 
 
 @torch.no_grad()

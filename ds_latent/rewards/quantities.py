@@ -10,7 +10,8 @@ _QUANTITY = re.compile(
     rf"""(?:[a-z]\s*=\s*)?
     (?P<sign>[-+]?)(?:\\?[$€£]\s*)?(?P<inner_sign>-?)
     (?P<top>(?:{UNSIGNED})(?:e[-+]?\d{{1,2}})?)(?:\s*/\s*(?P<bottom>{UNSIGNED}))?
-    \s*(?:(?P<percent>\\?%|(?<=\s)percent)|°|\^\{{?\\circ\}}?|[$€£]|(?<=\s)(?P<unit>[a-z][a-z/\ ]*))?""",
+    \s*(?:(?P<percent>\\?%|(?<=\s)percent)|°|\^\{{?\\circ\}}?|[$€£]
+        |(?<=\s)(?P<unit>[a-z][a-z/\ ]*))?""",
     re.VERBOSE,
 )
 # After a number, these change or hedge it; any other word is taken for a unit.

@@ -59,6 +59,4 @@ def _count_tokens(problems: Sequence[Problem], blueprint: Blueprint, worked: boo
 
 
 def _cache_folder() -> Path:
-    return (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds-latent" / "lengths"
-    )
+    return Path(os.environ.get("DS_LATENT_CACHE") or Path.home() / ".cache" / "ds-latent")

@@ -100,7 +100,8 @@ class Loop:
         """Returns the seconds that it took."""
         run, started = self.run, time.monotonic()
         state = run.start.state(run.inputs, run.reasoner.blueprint.settings)
-        state |= {"ranks": self.world.size, "broken_in_a_row": self.broken_in_a_row}
+        state |= {"ranks": self.world.size, "zero_stage": run.engine.stage}
+        state |= {"broken_in_a_row": self.broken_in_a_row}
         self.world.first(run.folder.sync)
         run.checkpoints.save(self.world, run.engine, self.step, state)
         best = best_step(self.evaluations)
@@ -180,12 +181,12 @@ class Loop:
         say(
             f"{inputs.command.upper()} of {config.model.path} on {len(inputs.train)} problems, "
             f"{config.train.batch_size} a step, to step {self.target}; "
-            f"ZeRO stage {config.engine.zero_stage}, {config.engine.precision}"
+            f"ZeRO stage {self.run.engine.stage}, {config.engine.precision}"
         )
+        if self.run.engine.stage != config.engine.zero_stage:
+            say(f"One rank has nothing to shard, so stage {config.engine.zero_stage} runs as 0")
         if config.train.steps and config.train.epochs:
-            say(
-                f"train.steps ({config.train.steps}) wins over train.epochs ({config.train.epochs:g})"
-            )
+            say(f"train.steps ({self.target}) wins over train.epochs ({config.train.epochs:g})")
         if inputs.scorer:
             say(f"reward = {inputs.scorer.formula}; latent gradient: {config.rl.latent_gradient}")
         else:
@@ -195,5 +196,5 @@ class Loop:
         if saved := self.run.start.checkpoint:
             say(
                 f"Resuming from step {saved.step}, saved by {saved.state['ranks']} rank(s) at ZeRO "
-                f"stage {saved.state['config']['engine.zero_stage']}"
+                f"stage {saved.state['zero_stage']}"
             )

@@ -32,6 +32,14 @@ class Run:
         self.folder = RunFolder(inputs.config.run.dir)
         self.checkpoints = Checkpoints(inputs.config.run.dir)
         self._require_same_inputs()
+        try:
+            self._open()
+        except UserError:
+            self.folder.release()
+            raise
+
+    def _open(self) -> None:
+        world, inputs, console = self.world, self.inputs, self.console
         holder = world.first(lambda: self.folder.claim(inputs.command))
         world.each(lambda: self._require_shared_folder(holder))
         console.log = self.folder.log

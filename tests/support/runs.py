@@ -1,0 +1,133 @@
+"""Start runs, on kept ranks or as a user does, and read what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from ds_latent.config_file import load_config
+from ds_latent.engine.shards import Piece, Shards
+from ds_latent.engine.signals import StopRequest
+from ds_latent.records.console import Console
+from ds_latent.training.inputs import read_inputs
+from ds_latent.training.loop import Loop
+from ds_latent.training.run import Run
+
+REPOSITORY = Path(__file__).parents[2]
+SHARED = REPOSITORY.parent / "shared"
+BIN = Path(sys.executable).parent
+REWARDS = Path(__file__).with_name("rewards.py")
+SECONDS = 120
+
+
+class StopAt(StopRequest):
+    """Asks for a stop as a signal would, on the last rank alone, once a step is done."""
+
+    def __init__(self, step):
+        super().__init__(None)
+        self.step, self.loop = step, None
+
+    @property
+    def reason(self):
+        is_last_rank = self.loop.world.rank == self.loop.world.size - 1
+        return "the test" if is_last_rank and self.loop.step == self.step else None
+
+
+@contextmanager
+def opened(world, command, settings, stop_at=None):
+    inputs = world.each(lambda: read_inputs(command, load_config(command, None, settings)))
+    with closing(Run(world, inputs, Console(speaks=world.is_first))) as run:
+        stop = StopAt(stop_at)
+        stop.loop = Loop(run, stop)
+        yield stop.loop
+
+
+def train(world, command, settings, stop_at=None):
+    with opened(world, command, settings, stop_at) as loop:
+        return loop.train()
+
+
+def flags(settings):
+    as_text = {k: v if isinstance(v, str | Path) else json.dumps(v) for k, v in settings.items()}
+    return [word for key, value in as_text.items() for word in (f"--{key}", str(value))]
+
+
+@contextmanager
+def started(*command, env=None, **options):
+    """A process with its output in one pipe. Whatever it leaves running is ended."""
+    env = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"} | (env or {})
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    with subprocess.Popen([str(word) for word in command], env=env, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+
+def execute(*command, status=0, **options):
+    """The command's output."""
+    with started(*command, **options) as process:
+        output, _ = process.communicate(timeout=SECONDS)
+    assert status is None or process.returncode == status, output
+    return output
+
+
+def wait_until(condition, seconds=SECONDS):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.005)
+
+
+def steps_done(run):
+    file = Path(run) / "metrics.jsonl"
+    return file.read_text().count("\n") if file.exists() else 0
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def metrics(run):
+    timeless = lambda line: {k: v for k, v in line.items() if not k.startswith("perf/")}  # noqa: E731
+    return [timeless(line) for line in lines(run / "metrics.jsonl")]
+
+
+def rollouts(run):
+    return {int(file.stem): lines(file) for file in (run / "rollouts").glob("*.jsonl")}
+
+
+def weights(model):
+    files = sorted(model.rglob("*.safetensors"))
+    assert files
+    return {f"{f.relative_to(model)}:{k}": t for f in files for k, t in load_file(f).items()}
+
+
+def optimizer_state(checkpoint):
+    """For each weight: its fp32 value and AdamW's two moments, flat."""
+    shards, state = Shards(checkpoint), {}
+    for part in shards.parts():
+        for name, weight in shards.weights(part).items():
+            state[f"{part}.{name}"] = found = torch.zeros(3, weight.numel())
+            shards.fill(Piece(f"{part}.{name}", 0, weight.numel(), 0, 0), *found)
+    return state
+
+
+def assert_same_run(found, expected):
+    """Bit for bit."""
+    assert metrics(found) == metrics(expected)
+    assert lines(found / "eval.jsonl") == lines(expected / "eval.jsonl")
+    assert rollouts(found) == rollouts(expected)
+    torch.testing.assert_close(
+        weights(found / "model"), weights(expected / "model"), rtol=0, atol=0
+    )

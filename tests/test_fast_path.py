@@ -1,0 +1,155 @@
+"""The cached, tree-shaped path against the slow reference, and what it must not compute."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from support import reference, tiny
+from torch.testing import assert_close
+
+from ds_latent.model.decoding import Request
+from ds_latent.model.noise import noise_key
+from ds_latent.model.replay import replay
+from ds_latent.training.grpo import LogProbs, rollout_losses
+
+QUESTIONS = ["7+5", "12-3+4-9+1", "3+3-2"]
+GROUP = 5
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.fixture(params=tiny.ARCHITECTURES)
+def reasoner(request, bases):
+    return tiny.make_reasoner(bases[request.param])
+
+
+def requests_for(reasoner):
+    return [
+        Request(place, prompt, [noise_key(0, 1, place, sample) for sample in range(GROUP)])
+        for place, prompt in enumerate(reasoner.blueprint.prompts(QUESTIONS))
+    ]
+
+
+def slow_twin(reasoner, generation, temperature):
+    path, grammar = generation.path, reasoner.blueprint.grammar
+    return reference.roll_out(reasoner.policy, grammar, path.prompt, path.noise_key, temperature)
+
+
+def gradients(module, loss):
+    module.zero_grad()
+    loss.backward()
+    named = module.named_parameters()
+    return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in named}
+
+
+@contextmanager
+def rows_through(module):
+    """How many positions each call of the module gets."""
+    counts = []
+    hook = module.register_forward_hook(lambda _, __, out: counts.append(out.shape[:-1].numel()))
+    yield counts
+    hook.remove()
+
+
+@pytest.mark.parametrize("temperature", [None, 0.7])
+def test_rollouts_equal_the_reference(reasoner, temperature):
+    generations = reasoner.roll_out(requests_for(reasoner), temperature)
+    if temperature:
+        assert {g.n_thoughts for g in generations} >= {0, 1, 3}
+        assert {g.truncated for g in generations} == {False, True}
+    for generation in generations:
+        slow, trace = slow_twin(reasoner, generation, temperature), generation.trace
+        assert generation.tokens == slow.tokens
+        assert generation.n_latents == len(slow.fed)
+        assert_close(torch.from_numpy(trace.latents), torch.stack(slow.latents), **CLOSE)
+        # They describe the distribution that was sampled, temperature included.
+        expected = reference.log_probs(
+            reasoner.policy, reasoner.blueprint.grammar, slow, temperature or 1
+        )
+        found = trace.latent_log_probs, trace.stop_log_probs, trace.token_log_probs
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_close(torch.from_numpy(ours), torch.stack(theirs), **CLOSE)
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_explanations_equal_the_reference(bases, tmp_path, narrow):
+    explainer = tiny.write_lm(tmp_path, "gpt2", hidden_size=16 if narrow else 32)
+    reasoner = tiny.make_reasoner(bases["llama"], explainer)
+    generations = reasoner.roll_out(requests_for(reasoner), 1.0)
+    reasoner.explain(generations)
+    codec = reasoner.blueprint.explainer
+    for generation in generations:
+        latents = torch.from_numpy(generation.trace.latents[: generation.n_latents])
+        slow = [
+            reference.explain(reasoner.explainer, thought, codec.eos, 5)
+            for thought in latents.unflatten(0, (-1, 2))
+        ]
+        assert generation.thoughts == [codec.decode(tokens).strip() for tokens, _ in slow]
+        expected = np.mean([total for _, total in slow]) if slow else None
+        assert generation.explain_logprob == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("estimator", ["pathwise", "score", "none"])
+def test_loss_and_gradients_equal_the_reference_after_the_policy_moved(reasoner, estimator):
+    policy, grammar, temperature = reasoner.policy, reasoner.blueprint.grammar, 0.7
+    generations = reasoner.roll_out(requests_for(reasoner), temperature)
+    slow = [slow_twin(reasoner, generation, temperature) for generation in generations]
+    with torch.no_grad():
+        old = [reference.rl_actions(policy, grammar, r, temperature, estimator) for r in slow]
+        for weight in policy.parameters():
+            weight += 0.01 * torch.randn_like(weight)
+    gains = torch.randn(len(slow))
+
+    def joined(name):
+        return torch.from_numpy(np.concatenate([getattr(g.trace, name) for g in generations]))
+
+    fixed = None if estimator == "pathwise" else joined("latents")
+    result = replay(policy, grammar, [g.path for g in generations], fixed, temperature)
+    sampled = LogProbs(*(joined(f"{kind}_log_probs") for kind in ("latent", "stop", "token")))
+    choices, latents = rollout_losses(result, sampled, gains, 0.2, estimator == "score")
+    expected = sum(
+        reference.ppo_loss(
+            reference.rl_actions(policy, grammar, r, temperature, estimator), o, gain
+        )
+        for r, o, gain in zip(slow, old, gains, strict=True)
+    )
+    assert 0 < choices.clipped < choices.actions
+    assert_close(choices.loss + latents.loss, expected, **CLOSE)
+    found = gradients(policy, choices.loss + latents.loss)
+    assert_close(found, gradients(policy, expected), rtol=1e-3, atol=1e-3)
+    assert found["latent_head.mean.weight"].any() == (estimator != "none")
+
+
+def test_each_position_is_computed_once_and_logits_only_for_tokens(bases):
+    reasoner = tiny.make_reasoner(bases["llama"])
+    policy, grammar = reasoner.policy, reasoner.blueprint.grammar
+    requests = requests_for(reasoner)
+    with rows_through(policy.lm.model.norm) as body, rows_through(policy.lm.lm_head) as logits:
+        generations = reasoner.roll_out(requests, 1.0)
+    tokens = sum(len(g.tokens) for g in generations)
+    needed = sum(len(r.prompt) for r in requests) + sum(g.n_latents for g in generations) + tokens
+    assert (sum(body), sum(logits)) == (needed, tokens)
+    assert len(body) == 1 + max(g.n_latents + len(g.tokens) for g in generations)
+
+    latents = torch.from_numpy(np.concatenate([g.trace.latents for g in generations]))
+    for fixed, calls in ((latents, 1), (None, 2 + grammar.max_latents)):
+        with rows_through(policy.lm.model.norm) as body, rows_through(policy.lm.lm_head) as logits:
+            replay(policy, grammar, [g.path for g in generations], fixed)
+        assert (sum(body), sum(logits), len(body)) == (needed, tokens, calls)
+
+
+def test_the_decode_budget_changes_nothing(bases):
+    reasoner = tiny.make_reasoner(bases["gpt2"])
+    questions = [row["question"] for row in tiny.arithmetic(12)]
+    together = reasoner.generate(questions, temperature=1.0)
+    reasoner.token_budget = 1
+    alone = reasoner.generate(questions, temperature=1.0)
+    assert [(g.output, g.thoughts) for g in alone] == [(g.output, g.thoughts) for g in together]
+
+
+def test_long_answers_outgrow_the_cache_and_still_equal_the_reference(tmp_path):
+    base = tiny.write_lm(tmp_path, eos_token_id=0)
+    reasoner = tiny.make_reasoner(base, **{"prompt.max_answer_tokens": 60})
+    generations = reasoner.roll_out(requests_for(reasoner), 1.0)
+    assert max(len(g.tokens) for g in generations) > 40
+    assert all(g.tokens == slow_twin(reasoner, g, 1.0).tokens for g in generations[::2])

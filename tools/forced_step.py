@@ -1,0 +1,146 @@
+"""Time the product's real RL step on the yardstick's workload.
+
+    python tools/forced_step.py MODEL QUESTIONS [--prompts N] [--section.key VALUE ...]
+
+Prints one JSON line. The lengths are forced from outside: every choice is still sampled, and
+then overruled. tools/benchmark.py runs it, in the environment that `ds-latent` gives itself.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Callable
+from itertools import count, islice
+from pathlib import Path
+
+import torch
+from plain_step import (
+    ANSWER_TOKENS,
+    EXPLANATION_TOKENS,
+    GROUP,
+    LATENTS_PER_THOUGHT,
+    MAX_THOUGHTS,
+    PROMPTS,
+    THOUGHTS,
+    UPDATES,
+)
+from torch import Tensor
+
+from ds_latent import files
+from ds_latent.config_file import load_config
+from ds_latent.engine.launchers import find_placement
+from ds_latent.engine.signals import StopRequest
+from ds_latent.engine.world import World
+from ds_latent.model import decoding
+from ds_latent.model.noise import Draw, choose, noise_key
+from ds_latent.records.console import Console
+from ds_latent.records.run_folder import read_lines
+from ds_latent.training.inputs import read_inputs
+from ds_latent.training.loop import Loop
+from ds_latent.training.run import Run
+
+Thoughts = Callable[[int, int], int]
+
+
+def even(place: int, sample: int) -> int:
+    return THOUGHTS[sample]
+
+
+def skewed(place: int, sample: int) -> int:
+    """Every fourth problem thinks to the cap, and the others once."""
+    return MAX_THOUGHTS if place % 4 == 0 else 1
+
+
+def untied(completions: list[str]) -> list[float]:
+    """A reward under which no advantage is zero."""
+    return [10.0 * (row % 2) for row in range(len(completions))]
+
+
+def force_policy(run: Run, step: int, thoughts: Thoughts) -> None:
+    rows = [(p, s) for p in range(run.config.train.batch_size) for s in range(GROUP)]
+    table = sorted((noise_key(run.config.run.seed, step, *row), thoughts(*row)) for row in rows)
+    known_keys, wanted = torch.tensor(table, device=run.world.device).T.contiguous()
+    eos = torch.tensor(run.reasoner.blueprint.policy.eos, device=run.world.device)
+
+    def overrule(log_probs: Tensor, keys: Tensor, draw: Draw, time: Tensor | int) -> Tensor:
+        sampled = choose(log_probs, keys, draw, time)
+        if draw == Draw.STOP:
+            return (wanted[torch.searchsorted(known_keys, keys)] == time).long()
+        going_on = sampled.masked_fill(torch.isin(sampled, eos), 100)
+        return torch.where(time == ANSWER_TOKENS - 1, eos[0], going_on)
+
+    decoding.choose = overrule
+
+
+def force_explainer(run: Run) -> None:
+    eos, calls = run.reasoner.blueprint.explainer.eos, count(1)
+
+    def end_on_time(_: object, __: object, logits: Tensor) -> None:
+        for token in eos:
+            logits[:, token] = 1e4 if next_is_last() else -1e4
+
+    def next_is_last() -> bool:
+        return (next(calls) - 1) // len(eos) % EXPLANATION_TOKENS == EXPLANATION_TOKENS - 1
+
+    run.reasoner.explainer.lm.get_output_embeddings().register_forward_hook(end_on_time)
+
+
+def require_workload(run: Run, line: dict, thoughts: Thoughts) -> None:
+    rollouts = read_lines(run.folder.rollouts / f"{line['step']}.jsonl")
+    wanted = [thoughts(*divmod(row, GROUP)) for row in range(len(rollouts))]
+    assert [len(rollout["thoughts"]) for rollout in rollouts] == wanted
+    assert all(rollout["update_rank"] is not None for rollout in rollouts)
+    assert (line["n_tokens"], line["truncated_explanations"]) == (ANSWER_TOKENS, 0)
+    assert (line["updates"], line["skipped_updates"]) == (run.config.rl.updates_per_step, 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("questions", type=Path)
+    parser.add_argument("--prompts", type=int, default=PROMPTS)
+    parser.add_argument("--repeat", type=int, default=3, help="timed steps, after one warm-up")
+    parser.add_argument("--skewed", action="store_true", help="uneven numbers of thoughts")
+    args, overrides = parser.parse_known_args()
+    thoughts = skewed if args.skewed else even
+
+    world = World(find_placement(), start_seconds=120)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(world.first(lambda: scratch))
+        with args.questions.open(encoding="utf-8") as source:
+            rows = [json.loads(line) for line in islice(source, args.prompts)]
+        world.first(lambda: files.write_text(folder / "data.jsonl", files.json_lines(rows)))
+        settings = {
+            "model.path": args.model,
+            "data.train": folder / "data.jsonl",
+            "run.dir": folder / "run",
+            "train.steps": 1 + args.repeat,
+            "train.batch_size": args.prompts,
+            "latent.per_thought": LATENTS_PER_THOUGHT,
+            "latent.max_thoughts": MAX_THOUGHTS,
+            "prompt.max_answer_tokens": 16,
+            "rl.group_size": GROUP,
+            "rl.updates_per_step": args.prompts * UPDATES // PROMPTS,
+            "reward.functions": [f"{__file__}:untied"],
+        }
+        settings |= {k[2:]: v for k, v in zip(overrides[::2], overrides[1::2], strict=True)}
+        run = Run(world, read_inputs("rl", load_config("rl", None, settings)), Console(False))
+        loop, steps = Loop(run, StopRequest(None)), []
+        force_explainer(run)
+        for step in range(1, 2 + args.repeat):
+            force_policy(run, step, thoughts)
+            steps.append(loop.advance(run.inputs.train))
+            world.first(lambda: require_workload(run, steps[-1], thoughts))
+    timed = steps[1:]
+    keys = [key for key in timed[0] if key.startswith("perf/")]
+    report = {key[5:]: statistics.median(line[key] for line in timed) for key in keys}
+    report["peak_memory_mib"] = timed[-1]["perf/peak_memory_mib"]
+    report["clipped_latents"] = max(line["clipped_latents"] or 0 for line in steps)
+    if world.is_first:
+        print(json.dumps(report))
+    world.leave()
+
+
+if __name__ == "__main__":
+    main()
