@@ -1,6 +1,7 @@
 """The command line. Nothing here imports torch, so that --help and bad settings answer at once."""
 
 import argparse
+import os
 import signal
 import sys
 import time
@@ -12,7 +13,7 @@ from ds_latent import commands
 from ds_latent.config import SETTINGS, TRAIN_DEFAULTS
 from ds_latent.config_file import unknown_setting
 from ds_latent.engine.launchers import rank_hint
-from ds_latent.environment import set_library_defaults
+from ds_latent.environment import library_defaults
 from ds_latent.errors import EXIT_FAILED, EXIT_REFUSED, UserError, complain, describe_os_error
 
 _SECONDS_FOR_RANK_0 = 3
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         arguments.words = words
-        set_library_defaults()
+        os.environ.update(library_defaults())
         return arguments.run(arguments)
     except UserError as error:
         if rank_hint() > 0:

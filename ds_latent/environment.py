@@ -12,6 +12,6 @@ _DEFAULTS = {
 }
 
 
-def set_library_defaults() -> None:
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
+def library_defaults() -> dict[str, str]:
+    """This process's environment, with the defaults filled in."""
+    return _DEFAULTS | dict(os.environ)

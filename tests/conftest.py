@@ -4,14 +4,16 @@ import pytest
 import torch
 from hypothesis import settings
 
-from ds_latent.environment import set_library_defaults
+from ds_latent.environment import library_defaults
 
-set_library_defaults()
+os.environ.update(library_defaults())
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
 # tests/test_cuda.py gives the GPUs back to the commands that it starts.
 os.environ["TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Runs are compared bit for bit, and the number of threads decides how sums round.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 from support import tiny  # noqa: E402

@@ -23,7 +23,8 @@ class Ranks:
         replies = {}
         try:
             while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
-                assert (ready := wait(waiting, SECONDS)), f"no answer in {SECONDS} s: a deadlock?"
+                ready = wait(waiting, SECONDS)
+                assert ready, f"no answer in {SECONDS} s: a deadlock?"
                 for pipe in ready:
                     succeeded, replies[pipe] = pipe.recv()
                     assert succeeded, replies[pipe]

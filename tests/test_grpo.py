@@ -1,0 +1,85 @@
+"""GRPO's arithmetic and the random numbers, on values worked out by hand."""
+
+import math
+
+import pytest
+import torch
+from support import tiny
+
+from ds_latent.model.decoding import Request
+from ds_latent.model.noise import Draw, _splitmix, choose, latent_noise, noise_key
+from ds_latent.model.replay import replay
+from ds_latent.training.grpo import advantages, ratio, surrogate
+
+
+def test_advantages_use_the_sample_deviation():
+    assert advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], rel=1e-5)
+
+
+@pytest.mark.parametrize("rewards", [[1.6] * 8, [0.0] * 2, [0.1 + 0.2, 0.3]])
+def test_a_tied_group_gets_exactly_zero(rewards):
+    assert advantages(rewards) == [0.0] * len(rewards)
+
+
+def test_the_surrogate_clips_only_gains_and_averages_within_a_rollout():
+    log_ratio = torch.tensor([1.5, 0.5, 1.5, 0.5, 1.0]).log().requires_grad_()
+    result = surrogate(
+        log_ratio, torch.tensor([0, 0, 1, 1, 1]), torch.tensor([2.0, -3.0, 7.0]), 0.2
+    )
+    # The third rollout has no action, and a mean over none is 0.
+    assert result.loss.item() == pytest.approx(-2 * (1.2 + 0.5) / 2 + 3 * (1.5 + 0.8 + 1) / 3)
+    assert (result.clipped, result.actions) == (4, 5)
+    result.loss.backward()
+    assert log_ratio.grad.tolist() == pytest.approx([0, -0.5, 1.5, 0, 1])
+
+
+@pytest.mark.parametrize("log_ratio", [4.0, 50.0, 1e6])
+def test_a_huge_ratio_stays_finite_and_keeps_its_corrective_gradient(log_ratio):
+    value = torch.tensor([log_ratio], requires_grad=True)
+    loss = surrogate(value, torch.tensor([0]), torch.tensor([-1.0]), 0.2).loss
+    loss.backward()
+    assert loss.isfinite()
+    assert value.grad.item() == pytest.approx(math.exp(min(log_ratio, 10)), rel=1e-5)
+
+
+def test_a_filler_with_a_huge_ratio_adds_nothing():
+    value = torch.tensor([1e30, -1e30], requires_grad=True)
+    loss = surrogate(value, torch.tensor([0, 0]), torch.zeros(1), 0.2).loss
+    loss.backward()
+    assert (loss.item(), value.grad.tolist()) == (0, [0, 0])
+    assert ratio(torch.zeros(1)) == 1
+
+
+def test_every_declared_eos_ends_an_answer_and_is_a_trained_action(bases):
+    reasoner = tiny.make_reasoner(bases["gpt2"])
+    grammar, (prompt,) = reasoner.blueprint.grammar, reasoner.blueprint.prompts(["1+1"])
+    keys = [noise_key(0, 1, 0, sample) for sample in range(200)]
+    generations = reasoner.roll_out([Request(0, prompt, keys)], 3.0)
+    assert {g.tokens[-1] for g in generations if not g.truncated} == {0, 1, 5, 8, 20, 21}
+    assert not any(set(g.tokens[:-1]) & set(grammar.eos) for g in generations)
+    only_eos = next(g for g in generations if g.tokens == [0])
+    replay(reasoner.policy, grammar, [only_eos.path]).token_log_probs.sum().backward()
+    assert reasoner.policy.lm.lm_head.weight.grad[0].any()
+
+
+def test_the_generator_is_splitmix64():
+    """A change here would change every resumed run. The values are SplitMix64's for seed 0."""
+    found = _splitmix(torch.tensor(0), torch.arange(2)).tolist()
+    assert [value % 2**64 for value in found] == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+
+
+def test_noise_is_standard_normal_and_independent_across_keys_slots_and_dimensions():
+    keys = torch.tensor([noise_key(0, 1, place, s) for place in range(500) for s in range(8)])
+    noise = torch.cat([latent_noise(keys, slot, 8) for slot in range(3)], 1)
+    assert noise.mean().abs() < 0.01
+    assert noise.pow(4).mean() == pytest.approx(3, abs=0.1)
+    assert (noise.T.cov() - torch.eye(24)).abs().max() < 0.1  # 4.5 standard errors
+    assert (noise[1:] * noise[:-1]).mean().abs() < 0.01
+
+
+def test_choices_follow_their_probabilities():
+    keys = torch.tensor([noise_key(0, 1, place, 0) for place in range(20000)])
+    probabilities = torch.tensor([0.0, 0.7, 0.0, 0.05, 0.25, 0.0])
+    chosen = choose(probabilities.log().expand(len(keys), -1), keys, Draw.TOKEN, 0)
+    shares = chosen.bincount(minlength=6) / len(keys)
+    assert shares.tolist() == pytest.approx(probabilities.tolist(), rel=0.07)

@@ -1,0 +1,172 @@
+import re
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.runs import REWARDS, lines
+
+from ds_latent.config import RewardConfig
+from ds_latent.data.problems import Problem
+from ds_latent.errors import UserError
+from ds_latent.records.rollout_lines import KEYS
+from ds_latent.rewards import answers_match, coherence
+from ds_latent.rewards.scoring import Scorer, grade
+
+CASES = Path(__file__).with_name("cases")
+PROBLEM = Problem(0, "48/2+48", None, "72", columns={"level": 3})
+COHERENT = ["<<48/2=24>>", "<<48+24=72>>"]
+
+
+@pytest.mark.parametrize("case", lines(CASES / "answers.jsonl"), ids=str)
+def test_answer_cases(case):
+    assert answers_match(case["gold"], case["prediction"]) is case["match"]
+
+
+@pytest.mark.parametrize("case", lines(CASES / "coherence.jsonl"), ids=str)
+def test_coherence_cases(case):
+    assert coherence(case["thoughts"], case["answer"]) == pytest.approx(case["coherence"], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("gold", "prediction", "match"),
+    [
+        ("3 pm", "3 am", False),
+        ("25%", "0.25%", False),
+        ("2", "2x", False),
+        ("18", "18 or so", False),
+        ("-5", "-$5", True),
+        ("1000", "1e3", True),
+        ("72", r"$\boxed{72}$", True),
+        ("1", "9" * 5000, False),
+        ("1", r"\frac{1}{99999!}", False),
+    ],
+)
+def test_further_answers(gold, prediction, match):
+    assert answers_match(gold, prediction) is match
+
+
+def test_latex_is_compared_off_the_main_thread_too():
+    found = []
+    thread = threading.Thread(target=lambda: found.append(answers_match(r"\frac12", "0.5")))
+    thread.start()
+    thread.join()
+    assert found == [True]
+
+
+@given(st.integers(-(10**18), 10**18))
+def test_a_number_matches_its_spellings_and_no_neighbour(n):
+    assert all(answers_match(str(n), text) for text in (f"{n:,}", f"{n}.00", f"{2 * n}/2"))
+    assert not answers_match(str(n), str(n + 1))
+
+
+@given(st.lists(st.text("<>=+-*/.,0123 e%\n٣²", max_size=14), max_size=4), st.text(max_size=8))
+def test_coherence_of_any_text_is_a_share(thoughts, answer):
+    assert coherence(thoughts, answer) * len(thoughts) in map(
+        pytest.approx, range(len(thoughts) + 1)
+    )
+
+
+def test_a_thought_of_several_equations_has_the_last_result_and_all_operands():
+    assert coherence(["<<1+1=2>>", "<<2*3=6>>\n<<6+1=7>>"], "7") == 1
+    assert coherence(["<<3+4=7"], "7") == 0
+
+
+@pytest.mark.parametrize(
+    ("output", "accuracy", "well_formed"),
+    [
+        ("### 72", 1, 1),
+        ("\n ###72", 1, 1),
+        ("<<48+24=72>>\n### 72", 1, 0),
+        ("### 71", 0, 1),
+        ("### ", 0, 0),
+        ("72", 0, 0),
+        ("### 72 ### 72", 0, 0),
+        ("#### 72", 0, 1),
+    ],
+)
+def test_only_the_format_reward_wants_the_mark_first(output, accuracy, well_formed):
+    found = grade("72", output, None)
+    assert (found.accuracy, found.format) == (accuracy, well_formed)
+
+
+def score(outputs, problem=PROBLEM, **weights):
+    scorer = Scorer(RewardConfig(**weights), [problem], KEYS)
+    completions = [SimpleNamespace(output=o, tokens=[1, 2], thoughts=COHERENT) for o in outputs]
+    return scorer, scorer([(problem, completion) for completion in completions])
+
+
+def test_coherence_pays_only_with_a_right_answer():
+    scorer, rewards = score(["### 72", "### 70"])
+    assert [reward.score for reward in rewards] == pytest.approx([1.6, 0.5])
+    assert scorer.formula == "1 * accuracy + 0.5 * format + 0.1 * coherence * accuracy"
+
+
+def test_without_accuracy_coherence_pays_alone_and_needs_no_gold():
+    scorer, rewards = score(["### 72", "### 70"], Problem(0, "q", None, None), accuracy=0)
+    assert [reward.score for reward in rewards] == pytest.approx([0.6, 0.55])
+    assert scorer.formula == "0.5 * format + 0.1 * coherence"
+
+
+@pytest.fixture
+def function(tmp_path):
+    def write(body, parameters="**lists"):
+        file = tmp_path / "mine.py"
+        file.write_text(f"import numpy, torch\ndef mine({parameters}):\n    {body}\n")
+        return f"{file}:mine"
+
+    return write
+
+
+def test_a_function_gets_every_list_and_its_weight(function):
+    name = function("return [{'score': 2, 'got': {k: v[0] for k, v in lists.items()}}, None]")
+    _, (first, second) = score(["### 72", "?"], functions=[{"name": name, "weight": 0.25}])
+    assert first.extras["got"] == {
+        "prompts": "48/2+48",
+        "completions": "### 72",
+        "completion_ids": [1, 2],
+        "thoughts": COHERENT,
+        "answer": "72",
+        "level": 3,
+    }
+    assert (first.score, second.score, second.extras) == (2.1, 0, {"reward/mine": None})
+
+
+@pytest.mark.parametrize("array", ["numpy.array", "torch.tensor"])
+def test_a_function_may_return_an_array(function, array):
+    _, rewards = score(["?", "?"], functions=[function(f"return {array}([1.0, 2.0])")])
+    assert [reward.score for reward in rewards] == [1, 2]
+
+
+def test_a_function_may_come_from_a_module_and_decides_whether_thoughts_are_decoded():
+    scorer, _ = score(["?"], coherence=0, functions=["support.rewards:constant"])
+    assert not scorer.reads_thoughts
+    worked = Problem(0, "q", (), "1", columns={"steps": []})
+    assert score(["?"], worked, coherence=0, functions=[f"{REWARDS}:fingerprint"])[0].reads_thoughts
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("return [1.0]", "returned 1 results for 2 rollouts"),
+        ("return [1.0, float('nan')]", "returned NaN, not a finite number"),
+        ("return [1.0, {'score': numpy.inf}]", "returned Infinity"),
+        ("return ['1', '2']", "not a finite number"),
+        ("return 1.0", "not a list"),
+        ("return [{'reward': 1}] * 2", "without `score`"),
+        ("return [{'score': 1, 'output': 'x'}] * 2", "the extra `output`"),
+        ("return [{'score': 1, 'x': {1}}] * 2", "JSON cannot hold: a set"),
+        ("return 1 / 0", "raised ZeroDivisionError"),
+        ("return (", "cannot be loaded: SyntaxError"),
+    ],
+)
+def test_a_faulty_function_is_named(function, body, complaint):
+    with pytest.raises(UserError, match=f"mine.py:mine .*{re.escape(complaint)}"):
+        score(["?", "?"], functions=[function(body)])
+
+
+def test_a_function_that_wants_an_unknown_column_is_refused_before_any_call(function):
+    with pytest.raises(UserError, match="missing a required argument: 'difficulty'"):
+        score([], functions=[function("pass", "completions, difficulty")])
