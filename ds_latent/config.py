@@ -73,7 +73,7 @@ class TrainConfig(Section):
     lr: NonNegative
     """AdamW's peak learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"]
-    """A decay ends at a tenth of train.lr, at the target of the first start."""
+    """constant, linear or cosine. A decay ends at a tenth of train.lr, at the first target."""
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
     weight_decay: NonNegative
@@ -128,7 +128,7 @@ class SftConfig(Section):
     epochs_per_stage: Positive | None = None
     """The same in epochs."""
     reset_optimizer: Literal["never", "stage", "epoch"] = "never"
-    """When AdamW forgets its moments."""
+    """When AdamW forgets its moments: never, or at each new stage or epoch."""
     kl_weight: NonNegative = 0.001
     """The weight of KL(latent || N(0, I))."""
     dropout: bool = False
@@ -147,7 +147,7 @@ class RlConfig(Section):
     updates_per_step: Count = 1
     """Mini-batches, of whole groups, that a step's rollouts are cut into."""
     latent_gradient: LatentGradient = "pathwise"
-    """How the latents get their gradient."""
+    """How the latents get their gradient: pathwise, score or none."""
     temperature: Positive = 1.0
     """The sampling temperature of stop decisions and answer tokens."""
     clip: Positive = 0.2
@@ -202,7 +202,7 @@ class EngineConfig(Section):
     zero_stage: Annotated[Whole, Field(le=3)] = 2
     """ZeRO stage, 0 to 3."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """bf16 keeps fp32 master weights; auto picks it where the processor has it."""
+    """auto, fp32 or bf16. bf16 keeps fp32 master weights; auto picks it where it is fast."""
     token_budget: Count = 4096
     """Positions in a rank's micro-batch. Lower it if an update runs out of memory."""
     decode_token_budget: Count = 32768

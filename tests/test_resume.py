@@ -141,8 +141,8 @@ def test_other_ranks_and_stages_continue_the_same_experiment(on_ranks, recipe, t
         )
     whole, moved = tmp_path / "whole", tmp_path / "moved"
     for key in ("loss", "grad_norm"):
-        expected = [line[key] for line in metrics(whole)]
-        assert [line[key] for line in metrics(moved)] == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        found, expected = ([line[key] or 0 for line in metrics(run)] for run in (moved, whole))
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
     outputs = lambda run: {s: [r["output"] for r in rows] for s, rows in rollouts(run).items()}  # noqa: E731
     assert outputs(moved) == outputs(whole)
     found, expected = (optimizer_state(run / "checkpoints/step-6") for run in (moved, whole))
