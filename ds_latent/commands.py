@@ -25,13 +25,20 @@ def prepare(arguments: Namespace) -> int:
     from ds_latent.training.inputs import read_inputs
 
     inputs = read_inputs(*_settings(arguments))
+    from ds_latent.model.pins import pin, unpin
     from ds_latent.training.assembly import starting_reasoner
     from ds_latent.training.start import fresh_start
 
+    model = inputs.config.model
+    for source in filter(None, (model.path, model.explainer)):
+        unpin(source)
     start, blueprint = fresh_start(inputs, "fp32")
     starting_reasoner(blueprint, start.config)
+    pin(model.path)
+    if model.explainer and blueprint.explainer:
+        pin(model.explainer)
     print(
-        f"Ready for {inputs.command} without a network: {start.config.model.path} is on disk, "
+        f"Ready for {inputs.command} without a network: {model.path} is on disk, "
         f"and all {len(inputs.train)} problems are tokenised and fit it."
     )
     return 0

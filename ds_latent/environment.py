@@ -1,7 +1,9 @@
-"""Defaults that libraries read when they are imported. A variable that is set already wins."""
+"""The environment variables that ds-latent reads and sets."""
 
 import os
+from pathlib import Path
 
+# Libraries read these when they are imported.
 _DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
@@ -15,3 +17,7 @@ _DEFAULTS = {
 def library_defaults() -> dict[str, str]:
     """This process's environment, with the defaults filled in."""
     return _DEFAULTS | dict(os.environ)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DS_LATENT_CACHE") or Path.home() / ".cache" / "ds-latent")

@@ -29,7 +29,7 @@ def said(reasoner, **options):
 def test_a_saved_model_answers_the_same_and_loads_with_plain_transformers(
     bases, tmp_path, architecture
 ):
-    narrow = tiny.write_lm(tmp_path / "narrow", hidden_size=16)
+    narrow = tiny.write_lm(tmp_path / "narrow", hidden_size=16, dtype="bfloat16")
     reasoner, folder = tiny.make_reasoner(bases[architecture], narrow), tmp_path / "model"
     reasoner.save_pretrained(folder)
     assert said(LatentReasoner.from_pretrained(folder), temperature=1) == said(

@@ -86,6 +86,7 @@ start_host() {
   on "$host" mount --bind "$DIR/ssh_config" /etc/ssh/ssh_config
   on "$host" mount -t tmpfs -o size=8m local "$DIR/local"
   on "$host" mount -t tmpfs run /run
+  on "$host" mount -t sysfs sys /sys
   on "$host" ip link set lo up
 }
 

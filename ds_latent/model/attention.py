@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from ds_latent.model.indices import integers, send, spans, take
+
 ATTENTION = "ds_latent_trees"
 TRUNK = -1
 _PADDING = -2
@@ -33,13 +35,6 @@ class Places(NamedTuple):
         return Places(*(torch.cat(columns) for columns in zip(*parts, strict=True)))
 
 
-def spans(lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For runs of these lengths laid end to end: each element's run, and its offset in it."""
-    owner = torch.repeat_interleave(lengths)
-    starts = lengths.cumsum(0) - lengths
-    return owner, torch.arange(len(owner), device=lengths.device) - starts[owner]
-
-
 def trunks(lengths: Tensor, first_position: int = 0) -> Places:
     tree, offset = spans(lengths)
     return Places(tree, torch.full_like(tree, TRUNK), offset + first_position)
@@ -50,7 +45,7 @@ class Forest:
 
     def __init__(self, lm: PreTrainedModel, trees: int) -> None:
         self._lm = lm
-        self._trees = torch.arange(trees, device=lm.device)
+        self._trees = torch.arange(trees)
         self._branch = self._position = self._trees.new_zeros(trees, 0)
         self._cache: Cache = {}
 
@@ -59,11 +54,11 @@ class Forest:
         if not len(inputs):
             # Sharded weights need every rank in every call, so an idle rank runs a filler.
             filler = inputs.new_zeros(1, inputs.shape[1])
-            return Forest(self._lm, 1).extend(filler, trunks(self._trees.new_ones(1)))[:0]
-        call = self._admit(places)
+            return Forest(self._lm, 1).extend(filler, trunks(integers([1])))[:0]
+        call = self._admit(places, inputs.device)
         hidden = self._lm.base_model(
             inputs_embeds=inputs[None].to(self._lm.dtype),
-            position_ids=places.position[None],
+            position_ids=send(places.position, inputs.device)[None],
             # transformers passes a 4-D mask on untouched, instead of building its own.
             attention_mask=inputs.new_zeros(1, 1, 1, 1),
             use_cache=False,
@@ -80,9 +75,9 @@ class Forest:
         kept = torch.searchsorted(self._trees, live)
         self._trees, self._branch, self._position = live, self._branch[kept], self._position[kept]
         for layer, (keys, values) in self._cache.items():
-            self._cache[layer] = keys[kept], values[kept]
+            self._cache[layer] = take(keys, kept), take(values, kept)
 
-    def _admit(self, places: Places) -> "_Call":
+    def _admit(self, places: Places, device: torch.device) -> "_Call":
         """Give each input a cell in a [trees, slots] grid, appended to the grid so far."""
         tree = torch.searchsorted(self._trees, places.tree)
         counts = torch.bincount(tree, minlength=len(self._trees))
@@ -97,8 +92,11 @@ class Forest:
         branch, position = grid(places.branch, _PADDING), grid(places.position, 0)
         self._branch = torch.cat([self._branch, branch], 1)
         self._position = torch.cat([self._position, position], 1)
-        source = grid(torch.arange(len(tree), device=tree.device), 0)
-        return _Call(cell, source, self._branch, self._position, self._cache)
+        source = grid(torch.arange(len(tree)), 0)
+        cell, source, branch, position = (
+            send(indices, device) for indices in (cell, source, self._branch, self._position)
+        )
+        return _Call(cell, source, branch, position, self._cache)
 
 
 @dataclass
@@ -191,9 +189,9 @@ def computes_own_logits(lm: PreTrainedModel) -> bool:
     rows = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=lm.device)
     expected = lm(input_ids=rows, use_cache=False).logits[:, -1]
     forest, embed = Forest(lm, 1), lm.get_input_embeddings()
-    forest.extend(embed(rows[0, :2]), trunks(rows.new_tensor([2])))
+    forest.extend(embed(rows[0, :2]), trunks(integers([2])))
     for position in (2, 3):
-        places = Places(*rows.new_tensor([[0, 0], [0, 1], [position, position]]))
+        places = Places(*torch.tensor([[0, 0], [0, 1], [position, position]]))
         hidden = forest.extend(embed(rows[:, position]), places)
     error = (lm.get_output_embeddings()(hidden) - expected).abs().max()
     return bool(error <= 1e-3 * expected.abs().max())

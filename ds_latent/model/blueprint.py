@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ds_latent.config import CHAT, Config
 from ds_latent.errors import UserError, first_line
+from ds_latent.model.pins import locate
 from ds_latent.model.settings import Grammar, ModelSettings
 from ds_latent.model.text import END_LATENT, LATENT_TOKENS, Codec
 
@@ -90,9 +91,12 @@ class Blueprint:
 
 
 def read_codec(source: str | Path) -> Codec:
+    source = locate(source)
     with loading(source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Our weights are stored in fp32, and plain transformers loads the type that the config names.
+    config.dtype = "float32"
     try:
         generation = GenerationConfig.from_pretrained(source)
     except OSError:  # The file is optional.

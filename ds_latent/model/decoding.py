@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import torch
 from torch import Tensor
 
 from ds_latent.model.attention import Forest, Places, trunks
+from ds_latent.model.indices import integers, pack, send, take
 from ds_latent.model.noise import Draw, choose, latent_noise
-from ds_latent.model.paths import Path, Trace, integers, pack
+from ds_latent.model.paths import Path, Trace
 from ds_latent.model.policy import STOP, Policy, pick, token_log_probs
 from ds_latent.model.settings import Grammar
 
@@ -34,17 +36,16 @@ def decode(
     any_rank: AnyRank = bool,
 ) -> list[tuple[Path, Trace]]:
     """Without a temperature, take the mean latent and the likeliest stop and token."""
-    device = policy.lm.device
-    prompt_ids, prompt_lengths = pack([request.prompt for request in requests], device)
-    keys, samples = pack([request.noise_keys for request in requests], device)
+    prompt_ids, prompt_lengths = pack([request.prompt for request in requests])
+    keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
     actions = _Actions(policy, grammar, keys, temperature)
 
     forest = Forest(policy.lm, len(requests))
     hidden = forest.extend(policy.embed(prompt_ids), trunks(prompt_lengths))
-    hidden = hidden[(prompt_lengths.cumsum(0) - 1)[tree]]
+    hidden = take(hidden, (prompt_lengths.cumsum(0) - 1)[tree])
     # The rows of `hidden` are the thinkers, then the writers; finished rollouts are in neither.
-    thinkers = torch.arange(len(tree), device=device)
+    thinkers = torch.arange(len(tree))
     writers = thinkers[:0]
     for time in count():
         thinking, writing = hidden[: len(thinkers)], hidden[len(thinkers) :]
@@ -67,50 +68,55 @@ def decode(
 
 
 class _Actions:
-    """Takes each rollout's next action and keeps the record, a row for each rollout."""
+    """Takes each rollout's next action and keeps the record, a row for each rollout.
+
+    The host waits for the device only to learn a stop decision or a token.
+    """
 
     def __init__(
         self, policy: Policy, grammar: Grammar, keys: Tensor, temperature: float | None
     ) -> None:
-        self.policy, self.grammar = policy, grammar
-        self.keys = None if temperature is None else keys
+        self.policy, self.grammar, self.device = policy, grammar, policy.lm.device
+        self.keys = None if temperature is None else send(keys, self.device)
         self.temperature = temperature or 1.0
-        self.eos = integers(grammar.eos, keys.device)
-        rows, floats = len(keys), keys.float()
-        self.latents = floats.new_zeros(rows, grammar.max_latents, policy.width)
-        self.latent_log_probs = floats.new_zeros(rows, grammar.max_latents)
-        self.stop_log_probs = floats.new_zeros(rows, grammar.max_thoughts)
-        self.token_log_probs = floats.new_zeros(rows, grammar.max_tokens)
-        self.tokens = keys.new_zeros(rows, grammar.max_tokens)
-        self.n_latents, self.n_tokens = keys.new_zeros(2, rows)
+        self.eos = integers(grammar.eos)
+        floats = partial(torch.zeros, len(keys), device=self.device)
+        self.latents = floats(grammar.max_latents, policy.width)
+        self.latent_log_probs = floats(grammar.max_latents)
+        self.stop_log_probs = floats(grammar.max_thoughts)
+        self.token_log_probs = floats(grammar.max_tokens)
+        self.tokens = keys.new_zeros(len(keys), grammar.max_tokens)
+        self.n_latents, self.n_tokens = keys.new_zeros(2, len(keys))
 
     def think(self, rows: Tensor, hidden: Tensor, slot: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows that go on thinking, their latents, and the rows that stop."""
-        keys = None if self.keys is None else self.keys[rows]
+        at = send(rows, self.device)
+        keys = None if self.keys is None else self.keys[at]
         gaussian = self.policy.next_latent(hidden)
         latents = gaussian.mean
         if keys is not None:
             latents = gaussian.sample(latent_noise(keys, slot, self.policy.width))
-        self.latents[rows, slot] = latents
-        self.latent_log_probs[rows, slot] = gaussian.log_prob(latents)
+        self.latents[at, slot] = latents
+        self.latent_log_probs[at, slot] = gaussian.log_prob(latents)
         stoppers = rows[:0]
         thought, within = divmod(slot, self.grammar.per_thought)
         if within == 0:
             log_probs = self.policy.stop_log_probs(latents, self.temperature)
             decisions = choose(log_probs, keys, Draw.STOP, thought)
-            self.stop_log_probs[rows, thought] = pick(log_probs, decisions)
-            stops = decisions == STOP
-            rows, latents, stoppers = rows[~stops], latents[~stops], rows[stops]
+            self.stop_log_probs[at, thought] = pick(log_probs, decisions)
+            stops = decisions.cpu() == STOP
+            rows, latents, stoppers = rows[~stops], take(latents, ~stops), rows[stops]
         self.n_latents[rows] += 1
         return rows, latents, stoppers
 
     def write(self, rows: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that go on writing, and their tokens."""
-        keys, written = None if self.keys is None else self.keys[rows], self.n_tokens[rows]
+        written = self.n_tokens[rows]
+        at, time = send(torch.stack([rows, written]), self.device)
         log_probs = token_log_probs(self.policy.lm, hidden, self.temperature)
-        tokens = choose(log_probs, keys, Draw.TOKEN, written)
-        self.tokens[rows, written] = tokens
-        self.token_log_probs[rows, written] = pick(log_probs, tokens)
+        tokens = choose(log_probs, None if self.keys is None else self.keys[at], Draw.TOKEN, time)
+        self.token_log_probs[at, time] = pick(log_probs, tokens)
+        self.tokens[rows, written] = tokens = tokens.cpu()
         self.n_tokens[rows] = written + 1
         going = ~torch.isin(tokens, self.eos) & (written + 1 < self.grammar.max_tokens)
         return rows[going], tokens[going]

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 
 from ds_latent.model.attention import TRUNK, Forest, Places, trunks
 from ds_latent.model.decoding import AnyRank
-from ds_latent.model.paths import integers, pack
-from ds_latent.model.policy import pick, token_log_probs, width_of
+from ds_latent.model.indices import integers, pack, send, take
+from ds_latent.model.policy import embed, pick, token_log_probs, width_of
 
 FIRST_POSITION = 1
 
@@ -24,19 +24,19 @@ class Explainer(nn.Module):
     def log_probs(self, thoughts: Tensor, steps: Sequence[list[int]]) -> Tensor:
         """Each step's summed log-probability, from `thoughts` of [steps, latents, width]."""
         count, per_thought, _ = thoughts.shape
-        targets, lengths = pack(steps, thoughts.device)
-        text_ids, _ = pack([step[:-1] for step in steps], thoughts.device)
+        targets, lengths = pack(steps)
+        text_ids, _ = pack([step[:-1] for step in steps])
         places = Places.join(
             trunks(lengths.new_full((count,), per_thought), FIRST_POSITION),
             trunks(lengths - 1, FIRST_POSITION + per_thought),
         )
-        inputs = torch.cat([self._project(thoughts), self.lm.get_input_embeddings()(text_ids)])
+        inputs = torch.cat([self._project(thoughts), embed(self.lm, text_ids)])
         hidden = Forest(self.lm, count).extend(inputs, places)
         # The last latent and each token predict the next token.
         order = places.tree.argsort(stable=True)
         order = order[places.position[order] >= FIRST_POSITION + per_thought - 1]
-        scored = pick(token_log_probs(self.lm, hidden.index_select(0, order)), targets)
-        return scored.new_zeros(count).index_add(0, places.tree[order], scored)
+        scored = pick(token_log_probs(self.lm, take(hidden, order)), targets)
+        return scored.new_zeros(count).index_add(0, send(places.tree[order], scored.device), scored)
 
     @torch.no_grad()
     def explain(
@@ -44,17 +44,17 @@ class Explainer(nn.Module):
     ) -> list[tuple[list[int], float]]:
         """Each thought's likeliest tokens, and their summed log-probability."""
         count, per_thought, _ = thoughts.shape
-        ends = integers(eos, thoughts.device)
+        ends = integers(eos)
         tokens, lengths = ends.new_zeros(count, max_tokens), ends.new_zeros(count)
         totals = thoughts.new_zeros(count, dtype=torch.float32)
-        forest, live = Forest(self.lm, count), torch.arange(count, device=thoughts.device)
+        forest, live = Forest(self.lm, count), torch.arange(count)
         places = trunks(torch.full_like(live, per_thought), FIRST_POSITION)
         hidden = forest.extend(self._project(thoughts), places)[per_thought - 1 :: per_thought]
         for time in range(max_tokens):
             log_probs, chosen = token_log_probs(self.lm, hidden).max(-1)
-            tokens[live, time] = chosen
+            totals.index_add_(0, send(live, totals.device), log_probs)
+            tokens[live, time] = chosen = chosen.cpu()
             lengths[live] += 1
-            totals[live] += log_probs
             going = ~torch.isin(chosen, ends)
             live, chosen = live[going], chosen[going]
             if time + 1 == max_tokens or not any_rank(len(live) > 0):
@@ -62,7 +62,7 @@ class Explainer(nn.Module):
             forest.prune(live)
             position = torch.full_like(live, FIRST_POSITION + per_thought + time)
             places = Places(live, torch.full_like(live, TRUNK), position)
-            hidden = forest.extend(self.lm.get_input_embeddings()(chosen), places)
+            hidden = forest.extend(embed(self.lm, chosen), places)
         rows = zip(tokens.tolist(), lengths.tolist(), totals.tolist(), strict=True)
         return [(row[:length], total) for row, length, total in rows]
 

@@ -1,12 +1,8 @@
 """What happens after a prompt, as records and as tensors."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ds_latent.engine.balance import Load
 
@@ -35,12 +31,3 @@ class Trace:
     latent_log_probs: np.ndarray
     stop_log_probs: np.ndarray
     token_log_probs: np.ndarray
-
-
-def integers(values: Iterable[int], device: torch.device) -> Tensor:
-    return torch.tensor(list(values), dtype=torch.long, device=device)
-
-
-def pack(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The sequences end to end, and their lengths."""
-    return integers(chain(*sequences), device), integers(map(len, sequences), device)

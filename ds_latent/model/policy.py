@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ds_latent.model.indices import send
+
 STOP = 1
 
 
@@ -59,7 +61,7 @@ class Policy(nn.Module):
         self.stop_head = StopHead(self.width)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.lm.get_input_embeddings()(tokens)
+        return embed(self.lm, tokens)
 
     def next_latent(self, hidden: Tensor) -> Gaussian:
         return Gaussian(*self.latent_head(hidden))
@@ -72,10 +74,14 @@ def width_of(lm: PreTrainedModel) -> int:
     return lm.get_input_embeddings().embedding_dim
 
 
+def embed(lm: PreTrainedModel, tokens: Tensor) -> Tensor:
+    return lm.get_input_embeddings()(send(tokens, lm.device))
+
+
 def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.0) -> Tensor:
     logits = lm.get_output_embeddings()(hidden).float()
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
 def pick(log_probs: Tensor, choices: Tensor) -> Tensor:
-    return log_probs.gather(1, choices[:, None]).squeeze(1)
+    return log_probs.gather(1, send(choices, log_probs.device)[:, None]).squeeze(1)

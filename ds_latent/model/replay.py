@@ -6,16 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ds_latent.model.attention import Forest, Places, spans, trunks
+from ds_latent.model.attention import Forest, Places, trunks
+from ds_latent.model.indices import integers, pack, send, spans, take
 from ds_latent.model.noise import latent_noise
-from ds_latent.model.paths import Path, integers, pack
+from ds_latent.model.paths import Path
 from ds_latent.model.policy import Gaussian, Policy, pick, token_log_probs
 from ds_latent.model.settings import Grammar
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Each path's latents, stop decisions and tokens, end to end in path order: no padding."""
+    """Each path's latents, stop decisions and tokens, end to end in path order: no padding.
+
+    The path numbers and the masks are on the host.
+    """
 
     gaussian: Gaussian
     latents: Tensor
@@ -51,36 +55,33 @@ def replay(
         latent_path=batch.latent_path,
         is_fed=batch.is_fed,
         is_asked=is_asked,
-        stop_log_probs=pick(policy.stop_log_probs(latents[is_asked], temperature), decisions),
+        stop_log_probs=pick(policy.stop_log_probs(take(latents, is_asked), temperature), decisions),
         token_path=batch.text_places.branch,
         token_log_probs=pick(token_log_probs(policy.lm, text_hidden, temperature), batch.targets),
     )
 
 
 class _Batch:
-    # Rows are taken with index_select: plain indexing adds up gradients in no fixed order.
-
     def __init__(self, policy: Policy, grammar: Grammar, paths: Sequence[Path]) -> None:
-        device = policy.lm.device
         self.policy = policy
         prompts = {path.group: path.prompt for path in paths}
         tree_of = {group: tree for tree, group in enumerate(prompts)}
         self.forest = Forest(policy.lm, len(prompts))
-        self.tree = integers((tree_of[path.group] for path in paths), device)
-        self.keys = integers((path.noise_key for path in paths), device)
+        self.tree = integers(tree_of[path.group] for path in paths)
+        self.keys = integers(path.noise_key for path in paths)
 
-        self.prompt_ids, prompt_lengths = pack(list(prompts.values()), device)
+        self.prompt_ids, prompt_lengths = pack(list(prompts.values()))
         self.prompt_places = trunks(prompt_lengths)
         self.prompt_length = prompt_lengths[self.tree]
         self.prompt_end = (prompt_lengths.cumsum(0) - 1)[self.tree]
 
         n_latents = [path.n_thoughts * grammar.per_thought for path in paths]
-        self.depth, self.n_latents = max(n_latents), integers(n_latents, device)
+        self.depth, self.n_latents = max(n_latents), integers(n_latents)
         self.latent_path, self.slot = spans((self.n_latents + 1).clamp(max=grammar.max_latents))
         self.is_fed = self.slot < self.n_latents[self.latent_path]
 
-        self.targets, lengths = pack([path.tokens for path in paths], device)
-        self.text_ids, _ = pack([[grammar.end_latent, *p.tokens[:-1]] for p in paths], device)
+        self.targets, lengths = pack([path.tokens for path in paths])
+        self.text_ids, _ = pack([[grammar.end_latent, *p.tokens[:-1]] for p in paths])
         path, offset = spans(lengths)
         self.text_places = self._after_prompt(path, self.n_latents[path] + offset)
 
@@ -89,13 +90,13 @@ class _Batch:
         embedded = self.policy.embed(torch.cat([self.prompt_ids, self.text_ids]))
         fed = self._after_prompt(self.latent_path[self.is_fed], self.slot[self.is_fed])
         hidden = self.forest.extend(
-            torch.cat([embedded, latents[self.is_fed].to(embedded.dtype)]),
+            torch.cat([embedded, take(latents, self.is_fed).to(embedded.dtype)]),
             Places.join(self.prompt_places, self.text_places, fed),
         )
         # A path's first latent comes from its prompt's end; the others from the latent before.
         previous = n_prompt + n_text + self.is_fed.cumsum(0) - self.is_fed.long() - 1
         source = torch.where(self.slot == 0, self.prompt_end[self.latent_path], previous)
-        gaussian = self.policy.next_latent(hidden.index_select(0, source))
+        gaussian = self.policy.next_latent(take(hidden, source))
         return gaussian, hidden[n_prompt : n_prompt + n_text]
 
     def run_loop(self) -> tuple[Gaussian, Tensor, Tensor]:
@@ -108,8 +109,9 @@ class _Batch:
         by_time = self.slot.argsort(stable=True)
         sizes = torch.bincount(self.slot, minlength=self.depth + 1).tolist()
         path, is_fed = self.latent_path[by_time], self.is_fed[by_time]
-        noise = latent_noise(self.keys[path], self.slot[by_time], policy.width)
-        hidden = hidden.index_select(0, self.prompt_end[path[: sizes[0]]])
+        keys, slots = send(torch.stack([self.keys[path], self.slot[by_time]]), hidden.device)
+        noise = latent_noise(keys, slots, policy.width)
+        hidden = take(hidden, self.prompt_end[path[: sizes[0]]])
         drawn = []
         for slot, (paths, feeds, draws) in enumerate(
             zip(path.split(sizes), is_fed.split(sizes), noise.split(sizes), strict=True)
@@ -119,8 +121,10 @@ class _Batch:
             latents = gaussian.sample(draws)
             drawn.append(torch.stack([*gaussian, latents], 1))
             if slot < self.depth:
-                hidden = self.forest.extend(latents[feeds], self._after_prompt(paths[feeds], slot))
-        mean, log_variance, latents = torch.cat(drawn).index_select(0, by_time.argsort()).unbind(1)
+                hidden = self.forest.extend(
+                    take(latents, feeds), self._after_prompt(paths[feeds], slot)
+                )
+        mean, log_variance, latents = take(torch.cat(drawn), by_time.argsort()).unbind(1)
         return Gaussian(mean, log_variance), latents, self.forest.extend(text, self.text_places)
 
     def _after_prompt(self, path: Tensor, offset: Tensor | int) -> Places:

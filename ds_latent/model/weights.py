@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 from ds_latent.errors import UserError, first_line
 from ds_latent.model.attention import ATTENTION, computes_own_logits
 from ds_latent.model.blueprint import loading
+from ds_latent.model.pins import locate
 from ds_latent.model.policy import Policy
 from ds_latent.model.text import LATENT_TOKENS, Codec
 
@@ -23,7 +24,7 @@ LM_PREFIX = "lm."
 def load_lm(source: str | Path) -> PreTrainedModel:
     with loading(source):
         lm, report = AutoModelForCausalLM.from_pretrained(
-            source,
+            locate(source),
             dtype=torch.float32,
             attn_implementation=ATTENTION,
             trust_remote_code=False,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ds_latent.model.indices import send, take
 from ds_latent.model.replay import Replay
 
 _LARGEST_EXPONENT = 10.0
@@ -50,9 +51,9 @@ def ratio(log_ratio: Tensor) -> Tensor:
 
 def surrogate(log_ratio: Tensor, rollout: Tensor, advantage: Tensor, clip: float) -> Surrogate:
     """PPO's loss: the mean over each rollout's actions, summed over the rollouts."""
-    ratios, gain = ratio(log_ratio), advantage[rollout]
+    ratios, gain = ratio(log_ratio), take(advantage, rollout)
     losses = -torch.minimum(ratios * gain, ratios.clamp(1 - clip, 1 + clip) * gain)
-    actions = torch.bincount(rollout, minlength=len(advantage))[rollout]
+    actions = send(torch.bincount(rollout)[rollout], losses.device)
     counts = gain != 0
     clipped = counts & ((ratios - 1).abs() > clip)
     return Surrogate((losses / actions).sum(), clipped.sum(), counts.sum())
@@ -67,8 +68,8 @@ def rollout_losses(
     if latents_are_actions:
         densities = result.gaussian.log_prob(result.latents) - old.latents
         # The latent that triggers a stop is dropped, but drawing it was part of stopping.
-        stops = stops + (densities * ~result.is_fed)[result.is_asked]
-        latents, latent_path = densities[result.is_fed], result.latent_path[result.is_fed]
+        stops = stops + take(densities * send(~result.is_fed, stops.device), result.is_asked)
+        latents, latent_path = take(densities, result.is_fed), result.latent_path[result.is_fed]
     choice_path = torch.cat([result.latent_path[result.is_asked], result.token_path])
     return (
         surrogate(torch.cat([stops, tokens]), choice_path, advantage, clip),

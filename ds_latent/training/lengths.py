@@ -5,13 +5,12 @@ Measuring tokenises all the data, so the result is cached.
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from ds_latent import files
 from ds_latent.data.problems import Problem
+from ds_latent.environment import cache_folder
 from ds_latent.model.blueprint import Blueprint
 from ds_latent.training.examples import text_after_thoughts
 from ds_latent.training.inputs import Inputs
@@ -29,10 +28,11 @@ def training_lengths(inputs: Inputs, blueprint: Blueprint) -> list[int]:
     """The most positions that each training problem can take."""
     settings = blueprint.settings
     worked = inputs.command == "sft"
-    tokenizer = blueprint.policy.tokenizer.backend_tokenizer.to_str()
+    tokenizer = blueprint.policy.tokenizer
     recipe = [inputs.fingerprints["data.train"], worked, settings.template, settings.is_chat]
-    name = hashlib.sha256(json.dumps([*recipe, tokenizer]).encode()).hexdigest()
-    cache = _cache_folder() / f"{name}.json"
+    recipe += [type(tokenizer).__name__, tokenizer.encode(settings.template), tokenizer.get_vocab()]
+    name = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+    cache = cache_folder() / f"{name}.json"
     try:
         counts = json.loads(cache.read_bytes())
     except (OSError, ValueError):
@@ -56,7 +56,3 @@ def _count_tokens(problems: Sequence[Problem], blueprint: Blueprint, worked: boo
             lengths = [n + len(ids) for n, ids in zip(lengths, targets, strict=True)]
         counts += lengths
     return counts
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("DS_LATENT_CACHE") or Path.home() / ".cache" / "ds-latent")

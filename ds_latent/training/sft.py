@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ds_latent.data.problems import Problem
 from ds_latent.engine.balance import balance, imbalance, total
+from ds_latent.model.indices import take
 from ds_latent.model.noise import noise_key
 from ds_latent.model.paths import Path
 from ds_latent.model.replay import replay
@@ -77,14 +78,14 @@ class Sft:
             examples = [*examples, Example(filler, [[0]] * filler.n_thoughts)]
         result = replay(reasoner.policy, grammar, [example.path for example in examples])
         is_real = result.latent_path < real
-        text = -(result.token_log_probs * (result.token_path < real)).sum()
-        stop = -(result.stop_log_probs * is_real[result.is_asked]).sum()
-        kl = (result.gaussian.kl_to_standard() * (is_real & result.is_fed)).sum()
+        text = -take(result.token_log_probs, result.token_path < real).sum()
+        stop = -take(result.stop_log_probs, is_real[result.is_asked]).sum()
+        kl = take(result.gaussian.kl_to_standard(), is_real & result.is_fed).sum()
         explained = torch.zeros_like(text)
         if steps := [tokens for example in examples for tokens in example.explanations]:
-            thoughts = result.latents[result.is_fed].unflatten(0, (-1, grammar.per_thought))
+            thoughts = take(result.latents, result.is_fed).unflatten(0, (-1, grammar.per_thought))
             log_probs = reasoner.explainer.log_probs(thoughts, steps)
-            explained = -(log_probs * is_real[result.is_asked & result.is_fed]).sum()
+            explained = -take(log_probs, is_real[result.is_asked & result.is_fed]).sum()
         return torch.stack([text, explained, stop, kl])
 
     def _starts_afresh(self, step: int) -> bool:

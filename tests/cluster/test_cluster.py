@@ -68,7 +68,9 @@ def test_a_launch_script_trains_across_hosts(cluster, on_ranks, recipe, tmp_path
     changes = {"engine.zero_stage": 3}
     settings = recipe("rl", "run", changes)
     (tmp_path / "my.yaml").write_text(yaml.safe_dump(settings))
-    output = cluster.run(LAUNCH / script, "rl", "--config", "my.yaml", cwd=tmp_path)
+    # MPI would otherwise try shared memory, since the hosts have one kernel.
+    env = {"UCX_TLS": "tcp,self", "MPIR_CVAR_NOLOCAL": "1"}
+    output = cluster.run(LAUNCH / script, "rl", "--config", "my.yaml", cwd=tmp_path, env=env)
     assert re.search(TWO_HOSTS.format(launcher), output), output
     on_ranks(2, train, "rl", recipe("rl", "expected", changes))
     assert_same_run(tmp_path / "run", tmp_path / "expected")
@@ -175,10 +177,10 @@ def test_after_prepare_a_hub_model_trains_without_a_network(cluster, data, tmp_p
     env = {"HF_HOME": str(tmp_path / "hub"), "DS_LATENT_CACHE": str(tmp_path / "cache")}
     words = flags(settings | {"prompt.max_answer_tokens": 4})
     assert "Ready for sft" in execute(BIN / "ds-latent", "prepare", *words, env=env)
-    (measured,) = (tmp_path / "cache").iterdir()
+    (measured,) = (tmp_path / "cache").glob("*.json")
     written_at = measured.stat().st_mtime_ns
     assert "Finished" in cluster.run("ds-latent", "sft", *words, host="node1", env=env)
-    assert [file.stat().st_mtime_ns for file in (tmp_path / "cache").iterdir()] == [written_at]
+    assert [file.stat().st_mtime_ns for file in measured.parent.glob("*.json")] == [written_at]
     shutil.rmtree(tmp_path)
 
 

@@ -1,0 +1,80 @@
+"""What the host waits for, checked without a GPU.
+
+Tensors on torch's meta device have no values, so any code that reads one fails, and each copy to
+the host can be counted.
+"""
+
+import numpy as np
+import pytest
+import torch
+from support import tiny
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ds_latent.model.decoding import Request, decode
+from ds_latent.model.replay import replay
+from ds_latent.training.grpo import LogProbs, rollout_losses
+
+HOST = torch.device("cpu")
+
+
+class Traffic(TorchDispatchMode):
+    """Refuses operations across devices, as CUDA does. A copy to the host reads as 0s and 1s."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [t for t in tree_leaves([args, kwargs]) if torch.is_tensor(t) and t.dim()]
+        assert len({tensor.device for tensor in tensors}) < 2, operation
+        if operation is torch.ops.aten._to_copy.default and "device" in kwargs:
+            if args[0].is_meta and kwargs["device"] == HOST:
+                self.waits += 1
+                return (torch.rand(args[0].shape) < 0.2).to(args[0].dtype)
+            assert args[0].device == kwargs["device"] or kwargs.get("non_blocking"), (
+                "a blocking copy"
+            )
+        return operation(*args, **kwargs)
+
+
+@pytest.fixture(params=["gpt2", "llama"])
+def reasoner(request, bases):
+    torch.manual_seed(0)
+    return tiny.make_reasoner(bases[request.param])
+
+
+def requests_for(reasoner):
+    prompts = reasoner.blueprint.prompts(["1+2", "3+4-5"])
+    return [Request(i, prompt, list(range(8 * i, 8 * i + 8))) for i, prompt in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("estimator", ["pathwise", "score"])
+def test_an_updates_forward_pass_never_waits(reasoner, estimator):
+    generations = reasoner.roll_out(requests_for(reasoner), 1.0)
+    latents = torch.from_numpy(np.concatenate([g.trace.latents for g in generations])).to("meta")
+    gains, paths = torch.ones(16, device="meta"), [g.path for g in generations]
+    reasoner.to("meta")
+    with Traffic() as traffic:
+        fixed = latents if estimator == "score" else None
+        result = replay(reasoner.policy, reasoner.blueprint.grammar, paths, fixed)
+        rollout_losses(result, LogProbs.of(result), gains, 0.2, estimator == "score")
+        reasoner.explainer.log_probs(latents[:4].unflatten(0, (2, 2)), [[3, 4, 0], [0]])
+    assert traffic.waits == 0
+
+
+def test_decoding_waits_only_for_stop_decisions_and_tokens(reasoner):
+    reasoner.to("meta")
+    calls = []
+    for head in (reasoner.policy.stop_head, reasoner.policy.lm.get_output_embeddings()):
+        head.register_forward_hook(lambda *_: calls.append(1))
+    with Traffic() as traffic:
+        results = decode(reasoner.policy, reasoner.blueprint.grammar, requests_for(reasoner), 1.0)
+    assert len({path.n_thoughts for path, _ in results}) > 1
+    # Four more fetch the records at the end.
+    assert traffic.waits == len(calls) + 4
+
+    with Traffic() as traffic:
+        explained = reasoner.explainer.explain(torch.zeros(20, 2, 32, device="meta"), [0], 5)
+    assert traffic.waits == max(len(tokens) for tokens, _ in explained) + 1
