@@ -86,7 +86,10 @@ start_host() {
   on "$host" mount --bind "$DIR/ssh_config" /etc/ssh/ssh_config
   on "$host" mount -t tmpfs -o size=8m local "$DIR/local"
   on "$host" mount -t tmpfs run /run
-  on "$host" mount -t sysfs sys /sys
+  # MPI looks for the host's interfaces in /sys.
+  on "$host" mount --mkdir -t sysfs sys /run/sys
+  on "$host" mount --bind /run/sys/class/net /sys/class/net
+  on "$host" mount --bind /run/sys/devices/virtual/net /sys/devices/virtual/net
   on "$host" ip link set lo up
 }
 
