@@ -9,6 +9,7 @@ run:
   dir: runs/gpt2-rl
 prompt:
   max_answer_tokens: 16
+  max_explanation_tokens: 48  # The last thought stands for all the steps that remain.
 train:
   steps: 20
   batch_size: 8

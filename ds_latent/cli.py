@@ -83,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print the result as one object")
     generate = command("generate", commands.generate, "Answer a question and show the thoughts.")
     generate.add_argument("model", type=Path, help="a model folder")
-    generate.add_argument("question")
+    generate.add_argument("question", help="put -- before one that starts with a minus")
     for sub in (evaluate, generate):
         sub.add_argument("--temperature", type=float, help="sample; by default nothing is sampled")
         sub.add_argument("--seed", type=int, default=0, help="for sampling")

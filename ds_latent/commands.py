@@ -74,6 +74,8 @@ def generate(arguments: Namespace) -> int:
     (result,) = reasoner.generate(arguments.question, True, arguments.temperature, arguments.seed)
     for number, thought in enumerate(result.thoughts or (), 1):
         print(f"thought {number}: {thought}")
+    if result.truncated_thoughts:
+        print(f"({result.truncated_thoughts} of them cut at prompt.max_explanation_tokens)")
     print(f"output: {result.output}")
     cut = " (the output reached prompt.max_answer_tokens)" * result.truncated
     print(f"answer: {result.answer or 'none, as the output has no single ###'}{cut}")
@@ -85,7 +87,7 @@ def export(arguments: Namespace) -> int:
 
     checkpoint = find_checkpoint(arguments.source, arguments.best, warn=print)
     export_checkpoint(checkpoint, _unused(arguments.out))
-    print(f"Exported {checkpoint} to {arguments.out}")
+    print(f"Exported {checkpoint.folder} to {arguments.out}")
     return 0
 
 

@@ -1,9 +1,18 @@
 """Every setting of a run, with its type, range, default and meaning."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 Command = Literal["sft", "rl"]
 Precision = Literal["fp32", "bf16"]
@@ -30,6 +39,9 @@ Count = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_no_truth_value)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]
+# A path, or a name on the hub or of a module.
+Source = Annotated[str, AfterValidator(lambda name: expanduser(name).rstrip("/"))]  # noqa: PTH111
 
 
 class Section(BaseModel):
@@ -39,23 +51,23 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    path: str = Field(min_length=1)
+    path: Source = Field(min_length=1)
     """A hub name, a Hugging Face folder or a ds-latent model folder."""
-    explainer: str | None = None
+    explainer: Source | None = None
     """The causal LM that the explainer starts from. Default: the same as the policy."""
     initial_log_variance: Number = -4.0
     """The bias of a new latent head's log-variance."""
 
 
 class DataConfig(Section):
-    train: Path
+    train: Location
     """The training problems, as JSON or JSON Lines."""
-    val: Path | None = None
+    val: Location | None = None
     """The problems to evaluate on. Default: the first 64 training problems."""
 
 
 class RunConfig(Section):
-    dir: Path
+    dir: Location
     """The run folder. The same command on the same folder resumes."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """Decides the order of problems, all noise, and new weights."""
@@ -111,6 +123,11 @@ class PromptConfig(Section):
     def _holds_question(cls, template: str | None) -> str | None:
         if template not in (None, CHAT) and str(template).count(QUESTION) != 1:
             raise ValueError(f"should be `{CHAT}` or hold {QUESTION} exactly once")
+        if template and "\\n" in template and "\n" not in template:
+            raise ValueError(
+                "holds a backslash and an n instead of a line break; "
+                "write \"...\\n\" in YAML, or $'...\\n' in a shell"
+            )
         return template
 
     @model_validator(mode="after")
@@ -157,7 +174,7 @@ class RlConfig(Section):
 
 
 class RewardFunctionConfig(Section):
-    name: str = Field(pattern=r"^.+:\w+$")
+    name: Annotated[str, Field(pattern=r"^.+:\w+$"), AfterValidator(expanduser)]
     weight: Number = 1.0
 
     @model_validator(mode="before")
@@ -215,7 +232,7 @@ class EngineConfig(Section):
     """At stage 3, gather the weights once for rollouts. Turn it off if they do not fit."""
     start_seconds: Positive = 120.0
     """How long to wait for all ranks to start."""
-    deepspeed: Path | None = None
+    deepspeed: Location | None = None
     """A DeepSpeed JSON file to merge into the engine's configuration."""
 
     @model_validator(mode="after")

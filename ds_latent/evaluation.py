@@ -25,6 +25,7 @@ def grade_rows(problems: Sequence[Problem], generations: Sequence[Generation]) -
             "n_thoughts": generation.n_thoughts,
             "n_tokens": len(generation.tokens),
             "truncated": generation.truncated,
+            "truncated_thoughts": generation.truncated_thoughts,
         }
         for problem, generation in zip(problems, generations, strict=True)
     ]
@@ -32,12 +33,19 @@ def grade_rows(problems: Sequence[Problem], generations: Sequence[Generation]) -
 
 def summarise(rows: Sequence[Row]) -> Row:
     keys = ("accuracy", "format", "coherence", "n_thoughts", "n_tokens", "truncated")
-    return {"count": len(rows)} | {key: mean(row[key] for row in rows) for key in keys}
+    decoded = sum(len(row["thoughts"] or ()) for row in rows)
+    cut = sum(row["truncated_thoughts"] for row in rows)
+    return {
+        "count": len(rows),
+        **{key: mean(row[key] for row in rows) for key in keys},
+        "truncated_explanations": cut / decoded if decoded else None,
+    }
 
 
 def describe(summary: Row) -> str:
     shares = (key for key in ("accuracy", "format", "coherence") if summary[key] is not None)
+    cut = summary["truncated_explanations"]
     return (
         f"{', '.join(f'{key} {summary[key]:.1%}' for key in shares)}, "
         f"{summary['n_thoughts']:.2f} thoughts, {summary['truncated']:.1%} truncated"
-    )
+    ) + (f" ({cut:.1%} of explanations)" if cut else "")

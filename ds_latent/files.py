@@ -48,7 +48,8 @@ def remove_folder(path: Path) -> None:
     doomed = partial(path.with_name(f"{path.name}.old"))
     shutil.rmtree(doomed, ignore_errors=True)
     path.rename(doomed)
-    shutil.rmtree(doomed)
+    # NFS keeps a folder while one of its files is mapped.
+    shutil.rmtree(doomed, ignore_errors=True)
 
 
 def publish_folder(draft: Path, path: Path) -> None:

@@ -106,6 +106,14 @@ def test_launchers_run_the_same_experiment_and_compile_nothing(
     assert_same_run(tmp_path / "run", tmp_path / "expected")
 
 
+def test_open_mpis_local_rank_and_bf16_bring_no_word_from_deepspeed(recipe, tmp_path):
+    env = {"OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+    output = execute(
+        "ds-latent", "rl", *flags(recipe("rl", "run", {"engine.precision": "bf16"})), env=env
+    )
+    assert output.count("\n") == (tmp_path / "run/train.log").read_text().count("\n")
+
+
 def test_a_terminal_gets_a_progress_bar(recipe):
     ours, theirs = pty.openpty()
     env, shown = {"TERM": "xterm", "COLUMNS": "120"}, b""
@@ -185,7 +193,5 @@ def test_check_rehearses_and_leaves_the_run_alone(on_ranks, recipe, tmp_path, co
     output = execute("ds-latent", "check", command, "--config", config, "--nproc", 2)
     for part in ("Collectives: ok", "The worst step", "A save", "A resume", "The check passed"):
         assert part in output
-    assert re.search(
-        r"Projected for 3 steps: [\d.]+ hours, [\d.]+ GiB of memory .* GiB of disk", output
-    )
+    assert re.search(r"Projected for 3 steps: [\d.]+ hours .* GiB of memory .* GiB of disk", output)
     assert {file: file.stat().st_mtime for file in (tmp_path / "run").rglob("*")} == before

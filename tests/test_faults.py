@@ -1,13 +1,14 @@
 """Faults, injected into real runs."""
 
+import json
 import os
-import pickle
 import random
 import re
 import shutil
 import signal
 import socket
 import time
+import zlib
 
 import psutil
 import pytest
@@ -29,7 +30,7 @@ from support.runs import (
 )
 from torch.testing import assert_close
 
-from ds_latent.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_REFUSED, SharedError, UserError
+from ds_latent.errors import EXIT_FAILED, EXIT_INTERRUPTED, SharedError, UserError
 from ds_latent.training.loop import EVALUATION_ROUND
 
 KILLS = int(os.environ.get("KILLS", 3))
@@ -166,7 +167,7 @@ def test_a_live_job_is_alone_and_on_loopback_and_a_killed_one_leaves_nothing(
     assert on_ranks(1, train, "rl", recipe("rl")) == [0]
 
 
-@pytest.mark.parametrize("damage", ["truncated", "missing", "no manifest"])
+@pytest.mark.parametrize("damage", ["truncated", "zeroed", "missing", "no manifest"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(on_ranks, recipe, tmp_path, damage):
     changes = {"checkpoint.every": 2, "train.steps": 5}
     on_ranks(2, train, "rl", recipe("rl", "whole", changes))
@@ -175,12 +176,47 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(on_ranks, recipe, tmp
     (shard,) = newest.glob("zero/*rank_1*optim_states.pt")
     if damage == "truncated":
         os.truncate(shard, 1000)
+    elif damage == "zeroed":
+        content = shard.read_bytes()
+        shard.write_bytes(content[:9000] + bytes(100) + content[9100:])
     else:
         (shard := shard if damage == "missing" else newest / "checkpoint.json").unlink()
     on_ranks(2, train, "rl", recipe("rl", "run", changes))
     log = (tmp_path / "run/train.log").read_text()
     assert re.search(rf"step-3 is damaged: .*{shard.name}.*Falling back to step 2", log)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def train_and_lose(world, settings, pattern):
+    with opened(world, "rl", settings) as loop:
+        save = loop.save
+
+        def save_and_lose():
+            save()
+            if loop.step == 3:
+                for file in loop.run.folder.path.glob(pattern):
+                    file.unlink()
+
+        loop.save = save_and_lose
+        return loop.train()
+
+
+def test_the_frozen_file_that_all_checkpoints_share_has_a_spare(on_ranks, recipe, models, tmp_path):
+    settings, run = recipe("rl", "run", {"checkpoint.every": 1}), tmp_path / "run"
+    shared = "checkpoints/step-*/frozen/explainer/model.safetensors"
+    on_ranks(1, train, "rl", settings, 2)
+    os.truncate(next(run.glob(shared)), 1000)
+    assert on_ranks(1, train_and_lose, settings, shared) == [0]
+    assert_close(weights(run / "model/explainer"), weights(models["llama"] / "explainer"))
+
+
+def test_ctrl_c_saves_although_it_ends_the_reader_of_the_output(recipe, tmp_path):
+    with started(*rl(recipe("rl", "run", LONG))) as job:
+        wait_until(lambda: steps_done(tmp_path / "run") > 0)
+        job.stdout.close()
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == EXIT_INTERRUPTED
+    assert (tmp_path / f"run/checkpoints/step-{steps_done(tmp_path / 'run')}").is_dir()
 
 
 def test_a_run_with_only_damaged_checkpoints_does_not_start_over(on_ranks, recipe, tmp_path):
@@ -202,17 +238,16 @@ class Payload:
 def test_a_checkpoint_cannot_run_code(on_ranks, recipe, tmp_path):
     on_ranks(2, train, "rl", recipe("rl"), 2)
     checkpoint = tmp_path / "run/checkpoints/step-2"
-    manifest = (checkpoint / "checkpoint.json").read_text()
+    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
     for file in checkpoint.rglob("*.pt"):
         original = file.read_bytes()
-        torch.save(Payload(tmp_path / "ran"), file, pickle_module=pickle)
-        sizes = (f'{file.name}": {size}' for size in (len(original), file.stat().st_size))
-        (checkpoint / "checkpoint.json").write_text(manifest.replace(*sizes))
+        torch.save(Payload(tmp_path / "ran"), file)
+        seal = {f"zero/{file.name}": [file.stat().st_size, zlib.crc32(file.read_bytes())]}
+        forged = manifest | {"files": manifest["files"] | seal}
+        (checkpoint / "checkpoint.json").write_text(json.dumps(forged))
         with pytest.raises(UserError, match=f"{file.name} holds more than tensors"):
             on_ranks(2, train, "rl", recipe("rl"))
         file.write_bytes(original)
-    output = execute("ds-latent", "export", tmp_path, tmp_path / "out", status=EXIT_REFUSED)
-    assert "is not a run folder" in output
     assert not (tmp_path / "ran").exists()
 
 

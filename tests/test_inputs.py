@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from support.runs import REPOSITORY, SHARED
@@ -13,6 +14,7 @@ from ds_latent.data.problems import fingerprint, read_problems
 from ds_latent.demo.pipeline import SPLITS
 from ds_latent.engine.zero_config import zero_config
 from ds_latent.errors import UserError
+from ds_latent.training.inputs import read_inputs
 
 ROWS = [
     {"question": "Two\u2028lines, ### and é?", "steps": ["<<1+1=2>>"], "answer": "2", "level": 1},
@@ -153,6 +155,7 @@ def test_overrides_keep_text_as_text_and_a_typed_target_wins(file):
             "reward.functions.0.name: should be `file",
         ),
         ("train: {steps: 5}\ntrain: {lr: 1}", "line 5: train is set twice"),
+        ("train: {steps: 5}\nprompt: {template: '{question}\\n'}", "instead of a line break"),
         ("train: 5", "train is a section"),
         ("train: [", "c.yaml, line 4"),
     ],
@@ -162,16 +165,41 @@ def test_a_bad_config_names_its_key(file, text, complaint):
         load_config("rl", file(ENOUGH + text, "c.yaml"), {})
 
 
+def test_paths_may_start_at_home_and_end_in_a_slash(file):
+    paths = {"run.dir": "~/r", "model.path": "~/m/", "reward.functions": "~/f.py:f"}
+    config = load_config("rl", file(ENOUGH), paths | {"train.steps": 1})
+    found = str(config.run.dir), config.model.path, config.reward.functions[0].name
+    assert found == tuple(str(Path.home() / name) for name in ("r", "m", "f.py:f"))
+
+
+def test_sft_without_any_step_is_refused_unless_it_starts_at_stage_0(file):
+    data = file(json.dumps({"question": "1+2", "answer": "1+2=3\n#### 3"}))
+    config, settings = file(ENOUGH, "c.yaml"), {"data.train": data, "train.steps": 1}
+    with pytest.raises(UserError, match="would teach no thought"):
+        read_inputs("sft", load_config("sft", config, settings))
+    assert read_inputs("sft", load_config("sft", config, settings | {"sft.first_stage": 0})).train
+
+
 def test_a_deepspeed_json_is_merged_but_cannot_overrule_a_setting(file):
     def merged(content):
         settings = {"train.steps": 1, "engine.deepspeed": file(json.dumps(content), "ds.json")}
         return zero_config(load_config("rl", file(ENOUGH), settings), "fp32", True, ranks=2)
 
-    found = merged({"bf16": {"enabled": "auto"}, "zero_optimization": {"reduce_bucket_size": 7}})
-    assert found["bf16"] == {"enabled": False}
-    assert [found["zero_optimization"][key] for key in ("stage", "reduce_bucket_size")] == [2, 7]
-    with pytest.raises(UserError, match=r"use engine\.zero_stage"):
-        merged({"zero_optimization": {"stage": 3}})
+    for_trainer = {
+        "fp16": {"enabled": "auto", "loss_scale": 0},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "train_batch_size": "auto",
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "none"}},
+    }
+    assert merged(for_trainer) == merged({})
+    found = merged({"zero_optimization": {"reduce_bucket_size": 7}})["zero_optimization"]
+    assert (found["stage"], found["reduce_bucket_size"]) == (2, 7)
+    with pytest.raises(
+        UserError, match=r"fp16 \(use engine.precision.*zero_stage.*elastic.*not supp"
+    ):
+        merged(
+            {"fp16": {"enabled": True}, "zero_optimization": {"stage": 3, "elastic_checkpoint": 1}}
+        )
 
 
 @pytest.mark.parametrize(

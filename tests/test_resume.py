@@ -252,7 +252,7 @@ def test_retention_keeps_the_newest_and_the_best_across_resumes(on_ranks, recipe
     on_ranks(1, train, "rl", recipe("rl", "run", changes), 3)
     on_ranks(1, train, "rl", recipe("rl", "run", changes))
     assert saved_steps(tmp_path / "run") == [1, 5]
-    assert find_checkpoint(tmp_path / "run", best=True, warn=print).name == "step-1"
+    assert find_checkpoint(tmp_path / "run", best=True, warn=print).step == 1
 
 
 def test_the_clock_saves_too(on_ranks, recipe, tmp_path):

@@ -1,5 +1,6 @@
 """Steps on real DeepSpeed engines against one process of plain torch."""
 
+import json
 from functools import cache
 from statistics import mean, stdev
 
@@ -173,6 +174,21 @@ def test_rl_equals_plain_torch(on_ranks, short, models, tmp_path, layout, estima
     assert {step: [line["output"] for line in found[step]] for step in found} == outputs
     assert any(line["update_rank"] is None for line in found[1] + found[2])
     assert_equals_plain(tmp_path / "run", *expected, tolerance=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("stage", "options"),
+    [
+        (2, {"round_robin_gradients": True, "overlap_comm": True, "reduce_bucket_size": 2000}),
+        (3, {"sub_group_size": 5000, "stage3_param_persistence_threshold": 100}),
+    ],
+)
+def test_a_users_zero_options_change_nothing(on_ranks, short, models, tmp_path, stage, options):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": options}))
+    settings = short("sft", {"engine.zero_stage": stage, "engine.deepspeed": tmp_path / "ds.json"})
+    on_ranks(2, train, "sft", settings, 1)
+    on_ranks(2, train, "sft", settings)
+    assert_equals_plain(tmp_path / "run", *plain_sft(models["llama"]))
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -11,7 +11,8 @@ import json
 import statistics
 import tempfile
 from collections.abc import Callable
-from itertools import count, islice
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -73,23 +74,24 @@ def force_policy(run: Run, step: int, thoughts: Thoughts) -> None:
     decoding.choose = overrule
 
 
-def force_explainer(run: Run) -> None:
-    eos, calls = run.reasoner.blueprint.explainer.eos, count(1)
+def force_explainer(run: Run) -> list[int]:
+    """Returns a list that gets the number of rows of each call."""
+    eos, calls = run.reasoner.blueprint.explainer.eos, []
 
     def end_on_time(_: object, __: object, logits: Tensor) -> None:
+        calls.append(len(logits))
         for token in eos:
-            logits[:, token] = 1e4 if next_is_last() else -1e4
-
-    def next_is_last() -> bool:
-        return (next(calls) - 1) // len(eos) % EXPLANATION_TOKENS == EXPLANATION_TOKENS - 1
+            logits[:, token] = -1e4 if len(calls) % EXPLANATION_TOKENS else 1e4
 
     run.reasoner.explainer.lm.get_output_embeddings().register_forward_hook(end_on_time)
+    return calls
 
 
-def require_workload(run: Run, line: dict, thoughts: Thoughts) -> None:
+def require_workload(run: Run, line: dict, thoughts: Thoughts, explained: int) -> None:
     rollouts = read_lines(run.folder.rollouts / f"{line['step']}.jsonl")
     wanted = [thoughts(*divmod(row, GROUP)) for row in range(len(rollouts))]
     assert [len(rollout["thoughts"]) for rollout in rollouts] == wanted
+    assert explained == EXPLANATION_TOKENS * sum(wanted)
     assert all(rollout["update_rank"] is not None for rollout in rollouts)
     assert (line["n_tokens"], line["truncated_explanations"]) == (ANSWER_TOKENS, 0)
     assert (line["updates"], line["skipped_updates"]) == (run.config.rl.updates_per_step, 0)
@@ -127,11 +129,12 @@ def main() -> None:
         settings |= {k[2:]: v for k, v in zip(overrides[::2], overrides[1::2], strict=True)}
         run = Run(world, read_inputs("rl", load_config("rl", None, settings)), Console(False))
         loop, steps = Loop(run, StopRequest(None)), []
-        force_explainer(run)
+        calls = force_explainer(run)
         for step in range(1, 2 + args.repeat):
             force_policy(run, step, thoughts)
             steps.append(loop.advance(run.inputs.train))
-            world.first(lambda: require_workload(run, steps[-1], thoughts))
+            explained = sum(world.gather(sum(calls))) // step
+            world.first(partial(require_workload, run, steps[-1], thoughts, explained))
     timed = steps[1:]
     keys = [key for key in timed[0] if key.startswith("perf/")]
     report = {key[5:]: statistics.median(line[key] for line in timed) for key in keys}

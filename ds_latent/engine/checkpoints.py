@@ -1,14 +1,17 @@
 """Checkpoint folders: whole or absent, and complete in themselves.
 
-checkpoint.json   format, library versions, the run's state, and every file's size
+checkpoint.json   format, library versions, the run's state, and each file's size and checksum
 zero/, latest     DeepSpeed's checkpoint of the trained parts, and pieces.json, a map of it
 frozen/           configurations, tokenizers and a frozen explainer, hard-linked between saves
+
+Linked files are damaged together, so the run keeps a spare of frozen/ that shares none with them.
 """
 
 import os
 import re
 import shutil
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +28,10 @@ MANIFEST = "checkpoint.json"
 FROZEN = "frozen"
 
 
+Seals = dict[str, list[int]]
+"""Each file's size and CRC-32, by its path in the checkpoint."""
+
+
 class DamagedCheckpoint(UserError):
     pass
 
@@ -34,20 +41,27 @@ class Checkpoint:
     folder: Path
     step: int
     state: dict[str, Any]
+    seals: Seals
 
     @staticmethod
     def read(folder: Path) -> "Checkpoint":
+        """The manifest alone; `verify` checks the files."""
         try:
             manifest = files.read_manifest(folder / MANIFEST, FORMAT)
-            for name, size in manifest["sizes"].items():
-                if (found := (folder / name).stat().st_size) != size:
-                    raise ValueError(f"{name} has {found} bytes instead of {size}")
-            return Checkpoint(folder, manifest["step"], manifest["state"])
-        except FileNotFoundError as error:
-            reason = f"{Path(error.filename).relative_to(folder)} is missing"
-        except (ValueError, KeyError) as error:
-            reason = str(error)
-        raise DamagedCheckpoint(f"{folder} is damaged: {reason}")
+            return Checkpoint(folder, manifest["step"], manifest["state"], manifest["files"])
+        except (FileNotFoundError, ValueError, KeyError):
+            raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} is lost") from None
+
+    def verify(self, spare: Path | None = None) -> "Checkpoint":
+        """A damaged file is replaced if the folder `spare` has it whole."""
+        for name, seal in self.seals.items():
+            if not (fault := _fault(self.folder / name, seal)):
+                continue
+            if spare is None or _fault(spare / name, seal):
+                raise DamagedCheckpoint(f"{self.folder} is damaged: {name} {fault}")
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(spare / name, self.folder / name)
+        return self
 
 
 class Checkpoints:
@@ -55,8 +69,8 @@ class Checkpoints:
 
     def __init__(self, run: Path) -> None:
         self.root = run / "checkpoints"
-        self.first_frozen = self.root / f".{FROZEN}"
-        """Where frozen/ waits for the first checkpoint."""
+        self.spare = self.root / ".spare"
+        self._frozen: Seals | None = None
 
     def folder(self, step: int) -> Path:
         return self.root / f"step-{step}"
@@ -70,12 +84,13 @@ class Checkpoints:
         faults = []
         for step in reversed(self.steps()):
             try:
-                checkpoint = Checkpoint.read(self.folder(step))
+                checkpoint = Checkpoint.read(self.folder(step)).verify(self.spare)
             except DamagedCheckpoint as fault:
                 faults.append(str(fault))
                 continue
             for message in faults:
                 warn(f"{message}. Falling back to step {step}.")
+            self._frozen = {n: s for n, s in checkpoint.seals.items() if n.startswith(FROZEN)}
             return checkpoint
         if faults:
             raise UserError(f"no whole checkpoint is left: {'; '.join(faults)}")
@@ -84,7 +99,7 @@ class Checkpoints:
     def tidy(self, step: int) -> None:
         """Before going on from `step`: drop unfinished saves and set later, damaged ones aside."""
         for draft in self.root.glob(f".*{files.PARTIAL}"):
-            shutil.rmtree(draft)
+            shutil.rmtree(draft, ignore_errors=True)
         for later in (s for s in self.steps() if s > step):
             aside = self.root / f"damaged-step-{later}"
             shutil.rmtree(aside, ignore_errors=True)
@@ -100,35 +115,47 @@ class Checkpoints:
             if shutil.disk_usage(self.root).free > 2**20 and not isinstance(error, OSError):
                 raise
             raise self._failed(draft, step, error) from None
-        world.each(lambda: self._flush(draft, step))
-        world.first(lambda: self._publish(draft, step, state))
+        own = world.each(lambda: self._seal_shards(draft, step, world.rank))
+        shards = {name: seal for found in world.gather(own) for name, seal in found.items()}
+        world.first(lambda: self._publish(draft, step, state, shards))
 
     def prune(self, keep: int, best: int | None) -> None:
         for step in self.steps()[:-keep]:
             if step != best:
                 files.remove_folder(self.folder(step))
 
-    def _flush(self, draft: Path, step: int) -> None:
+    def _seal_shards(self, draft: Path, step: int, rank: int) -> Seals:
         # On a network file system, only the host that wrote a file can flush it.
+        own = list(draft.rglob(f"*_pp_rank_{rank}_*"))
         try:
-            for file in draft.rglob("*.pt"):
+            for file in own:
                 files.sync(file)
+            return _seal(draft, own)
         except OSError as error:
             raise self._failed(draft, step, error) from None
 
-    def _publish(self, draft: Path, step: int, state: dict[str, Any]) -> None:
-        earlier = self.steps()
-        frozen = self.folder(earlier[-1]) / FROZEN if earlier else self.first_frozen
+    def _publish(self, draft: Path, step: int, state: dict[str, Any], shards: Seals) -> None:
         try:
-            shutil.copytree(frozen, draft / FROZEN, copy_function=_link)
-            written = (file for file in sorted(draft.rglob("*")) if file.is_file())
-            sizes = {str(file.relative_to(draft)): file.stat().st_size for file in written}
-            content = {"step": step, "state": state, "sizes": sizes}
+            others = (f for f in draft.rglob("*") if str(f.relative_to(draft)) not in shards)
+            seals = shards | _seal(draft, others) | self._add_frozen(draft)
+            content = {"step": step, "state": state, "files": seals}
             files.write_manifest(draft / MANIFEST, FORMAT, content)
             files.publish_folder(draft, self.folder(step))
         except OSError as error:
             raise self._failed(draft, step, error) from None
-        shutil.rmtree(self.first_frozen, ignore_errors=True)
+
+    def _add_frozen(self, draft: Path) -> Seals:
+        self._frozen = self._frozen or _seal(self.spare, self.spare.rglob("*"))
+        folders = [*(self.folder(step) for step in reversed(self.steps())), self.spare]
+        for name, (size, _) in self._frozen.items():
+            whole = (
+                f for f in folders if (f / name).exists() and (f / name).stat().st_size == size
+            )
+            if (source := next(whole, None)) is None:
+                raise FileNotFoundError(f"no whole copy of {name} is left in {self.root}")
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copy if source == self.spare else _link)(source / name, draft / name)
+        return self._frozen
 
     def _failed(self, draft: Path, step: int, error: Exception) -> UserError:
         full = shutil.disk_usage(self.root).free <= 2**20
@@ -138,7 +165,29 @@ class Checkpoints:
         return UserError(f"cannot save step {step}: {reason}.{intact}")
 
 
-def _link(source: str, target: str) -> None:
+def _seal(folder: Path, entries: Iterable[Path]) -> Seals:
+    found = (entry for entry in sorted(entries) if entry.is_file())
+    return {str(file.relative_to(folder)): [file.stat().st_size, _crc(file)] for file in found}
+
+
+def _fault(file: Path, seal: list[int]) -> str | None:
+    size, crc = seal
+    if not file.is_file():
+        return "is missing"
+    if file.stat().st_size != size:
+        return f"has {file.stat().st_size} bytes instead of {size}"
+    return None if _crc(file) == crc else "has the wrong checksum"
+
+
+def _crc(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _link(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # Not every file system has hard links.

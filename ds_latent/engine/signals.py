@@ -1,8 +1,12 @@
 """A signal only asks for a stop; the loop grants it between steps."""
 
+import os
 import signal
 import time
+from contextlib import suppress
 from types import FrameType
+
+from ds_latent.engine.launchers import rank_hint
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -28,3 +32,6 @@ class StopRequest:
         if number == signal.SIGINT:
             # A second Ctrl-C ends the process at once.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            if rank_hint() == 0:
+                with suppress(OSError):
+                    os.write(2, b"\nSaving after this step. Ctrl-C again quits without saving.\n")

@@ -30,6 +30,8 @@ class World:
         # DeepSpeed reads these, whichever launcher ran.
         os.environ["RANK"], os.environ["WORLD_SIZE"] = str(self.rank), str(self.size)
         os.environ["LOCAL_RANK"] = str(self.device.index or 0)
+        # It would insist that this equals LOCAL_RANK, which is 0 on every CPU rank.
+        os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
         os.environ["DS_ACCELERATOR"] = self.device.type
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         store = meet(placement, start_seconds)

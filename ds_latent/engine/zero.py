@@ -1,9 +1,11 @@
 """The one class that wraps DeepSpeed."""
 
+import io
 import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,9 +17,9 @@ from ds_latent.engine.shards import TAG, Piece, Shards, write_piece_map
 from ds_latent.engine.world import World
 from ds_latent.engine.zero_config import zero_config
 from ds_latent.errors import SharedError, first_line
+from ds_latent.model.decoding import AnyRank
 
 T = TypeVar("T")
-AnyRank = Callable[[bool], bool]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -69,9 +71,11 @@ class Engine:
             if self.stage == 3:
                 # Partitions a weight at a time, so that no device ever holds the whole model.
                 deepspeed.zero.Init(module=self.module, config_dict_or_path=settings)
-            self._engine, *_ = deepspeed.initialize(
-                model=self.module, optimizer=self._adam, config=settings
-            )
+            # Its memory reports bypass its logger.
+            with redirect_stdout(io.StringIO()):
+                self._engine, *_ = deepspeed.initialize(
+                    model=self.module, optimizer=self._adam, config=settings
+                )
         except (AssertionError, ValueError) as error:
             if not config.engine.deepspeed:
                 raise
@@ -147,6 +151,17 @@ class Engine:
             master = masters[piece.tensor]
             state = self._adam.state[master]
             shards.fill(piece, master, state["exp_avg"], state["exp_avg_sq"])
+
+    def optimizer_digest(self) -> list[float]:
+        """The extremes of this rank's master weights and moments, to compare two engines by."""
+        assert self._adam
+        digest = []
+        for master in self._masters():
+            state = self._adam.state.get(master, {})
+            # AdamW makes its moments, as zeros, at its first update.
+            moments = (state.get(name, master.new_zeros(1)) for name in ("exp_avg", "exp_avg_sq"))
+            digest += [float(end) for t in (master, *moments) for end in t.detach().aminmax()]
+        return digest
 
     def close(self) -> None:
         self._engine.destroy()

@@ -1,10 +1,10 @@
 """The engine's settings as DeepSpeed's JSON, with the user's own merged in."""
 
 import json
-from pathlib import Path
+import re
 from typing import Any
 
-from ds_latent.config import Config, Precision
+from ds_latent.config import Config, EngineConfig, Precision
 from ds_latent.errors import UserError
 
 # What the trainer decides, and the setting that decides it.
@@ -23,6 +23,13 @@ _OURS = {
     "zero_optimization.stage": "engine.zero_stage",
     "zero_optimization.offload_optimizer": "engine.offload_optimizer",
 }
+# Other ZeRO options, and other gradient types, change how shards lie in a checkpoint.
+_SUPPORTED = re.compile(
+    r"(?!zero_optimization\.|data_types).*|zero_optimization\.(stage3_.*|.*_bucket_size"
+    r"|overlap_comm|contiguous_gradients|reduce_scatter|allgather_partitions|sub_group_size"
+    r"|round_robin_gradients|offload_param|memory_efficient_linear)"
+)
+_ZERO = "zero_optimization"
 _LARGEST_BUCKET = 50_000_000
 
 
@@ -50,33 +57,48 @@ def zero_config(
         "gradient_clipping": config.train.max_grad_norm,
         "bf16": {"enabled": precision == "bf16"},
         "zero_force_ds_cpu_optimizer": False,
-        "zero_optimization": zero,
+        _ZERO: zero,
     }
-    return _merge(ours, read_user_json(engine.deepspeed)) if engine.deepspeed else ours
+    return _merge(ours, read_user_json(engine))
 
 
-def read_user_json(path: Path) -> dict[str, Any]:
+def read_user_json(engine: EngineConfig) -> dict[str, Any]:
+    """Without what it leaves to the trainer, or says just as the settings do."""
+    if not (path := engine.deepspeed):
+        return {}
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"engine.deepspeed: cannot read {path} as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"engine.deepspeed: {path} should hold one JSON object")
-    return _checked(content, path, prefix="")
+    if not isinstance(content, dict) or not isinstance(content.get(_ZERO, {}), dict):
+        raise UserError(f"engine.deepspeed: {path} should hold DeepSpeed's JSON object")
+    zero = content.pop(_ZERO, {})
+    top, zero = (
+        {k: v for k, v in d.items() if not _is_open(k, v, engine)} for d in (content, zero)
+    )
+    keys = [*top, *(f"{_ZERO}.{key}" for key in zero)]
+    faults = [
+        f"{key} (use {_OURS[key]})" if key in _OURS else f"{key} (not supported)"
+        for key in keys
+        if key in _OURS or not _SUPPORTED.fullmatch(key)
+    ]
+    if faults:
+        raise UserError(f"engine.deepspeed: remove from {path}: {', '.join(faults)}")
+    return top | {_ZERO: zero}
 
 
-def _checked(section: dict[str, Any], path: Path, prefix: str) -> dict[str, Any]:
-    """Without the "auto" values of files written for transformers' Trainer."""
-    kept = {}
-    for key, value in section.items():
-        if isinstance(value, dict):
-            value = _checked(value, path, f"{prefix}{key}.")
-        if value in ("auto", {}):
-            continue
-        if setting := _OURS.get(prefix + key):
-            raise UserError(f"engine.deepspeed: remove {prefix}{key} from {path}; use {setting}")
-        kept[key] = value
-    return kept
+def _is_open(key: str, value: Any, engine: EngineConfig) -> bool:
+    """Files written for transformers' Trainer say "auto" for what the trainer decides."""
+    if not isinstance(value, dict):
+        return value == "auto" or (key, value) == ("stage", engine.zero_stage)
+    if key in ("optimizer", "scheduler"):
+        return all(item == "auto" for item in value.get("params", {}).values())
+    if key == "offload_optimizer":
+        return value.get("device", "none") == ("cpu" if engine.offload_optimizer else "none")
+    if key in ("fp16", "bf16"):
+        enabled = value.get("enabled", False)
+        return enabled in ("auto", key == engine.precision)
+    return False
 
 
 def _merge(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:

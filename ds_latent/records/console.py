@@ -1,5 +1,6 @@
 """What a run says: a progress bar on a terminal, plain lines elsewhere, and RUN/train.log."""
 
+import os
 import sys
 import time
 from collections import deque
@@ -24,10 +25,14 @@ class Console:
 
     def say(self, message: str) -> None:
         self.record(message)
-        if self._bar:
-            self._bar.console.out(message, highlight=False)
-        elif self._speaks:
-            print(message, flush=True)
+        try:
+            if self._bar:
+                self._bar.console.out(message, highlight=False)
+            elif self._speaks:
+                print(message, flush=True)
+        except OSError:
+            # Ctrl-C also ends a `tee`, and a terminal can close. The run must still save.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def record(self, message: str) -> None:
         """Into the log file only."""

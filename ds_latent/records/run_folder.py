@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import socket
 from pathlib import Path
 from typing import Any, TextIO
@@ -61,6 +62,11 @@ class RunFolder:
         if self._lock:
             self._lock.close()
 
+    def clear(self) -> None:
+        """Remove all but the lock: NFS cannot remove a folder with an open file in it."""
+        for entry in set(self.path.iterdir()) - {self._lock_file}:
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
     def holder(self) -> str | None:
         return self._lock_file.read_text() if self._lock_file.exists() else None
 
@@ -113,5 +119,6 @@ def read_lines(path: Path) -> list[Line]:
 def best_step(evaluations: list[Line]) -> int | None:
     """The first step with the highest validation accuracy at the latest curriculum stage."""
     rivals = [line for line in evaluations if line["split"] == "val" and line["step"] > 0]
+    rivals = [line for line in rivals if line["accuracy"] is not None]
     best = max(rivals, key=lambda line: (line["stage"], line["accuracy"]), default=None)
     return best["step"] if best else None

@@ -26,9 +26,9 @@ def is_well_formed(output: str) -> bool:
     return output.lstrip().startswith(ANSWER_MARK) and bool(extract_answer(output))
 
 
-def answers_match(gold: str, prediction: str) -> bool:
+def answers_match(gold: str, prediction: str | None) -> bool:
     """Numbers compare by value, LaTeX by meaning, and other text without case or final stop."""
-    gold, prediction = _bare(gold), _bare(prediction)
+    gold, prediction = _bare(gold), _bare(prediction or "")
     if not gold or not prediction:
         return False
     if gold.casefold() == prediction.casefold():

@@ -34,7 +34,7 @@ class RewardFunction:
         try:
             self._function: Callable[..., Any] = getattr(_import(location), self.name)
             signature = inspect.signature(self._function)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self.error(f"cannot be loaded: {type(error).__name__}: {error}") from None
         takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         offered = [*ARGUMENTS, *columns]
@@ -51,7 +51,7 @@ class RewardFunction:
         try:
             # A copy, so that a function that edits its arguments changes no record.
             returned = self._function(**_plain({name: lists[name] for name in self.arguments}))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{frame.filename}, line {frame.lineno}"
             raise self.error(f"raised {type(error).__name__}: {error} ({where})") from None

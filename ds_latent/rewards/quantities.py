@@ -16,11 +16,16 @@ _QUANTITY = re.compile(
 )
 # After a number, these change or hedge it; any other word is taken for a unit.
 _NOT_UNITS = re.compile(
-    r"""\b(?:(?:hundred|thousand|million|billion|trillion|ten)(?:th)?s?|dozens?|half|halves|
-    thirds?|fourths?|fifths?|squared|cubed|factorial|pi|plus|minus|or|and|not|to|[abeiknxyz]|
-    zero|one|two|three|four|five|six|seven|eight|nine)\b""",
+    r"""\b(?:
+    (?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand|\w+illion
+        |(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty
+    )(?:th)?s?
+    |(?:third|quarter|fifth|eighth|ninth|twelfth|dozen)s?|half|halves|zero
+    |squared|cubed|factorial|pi|plus|minus|or|and|not|to|is|are|was|[abeiknxyz]
+    )\b""",
     re.VERBOSE,
 )
+_MOST_UNIT_WORDS = 3
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,13 @@ class Quantity:
 def parse_quantity(text: str) -> Quantity | None:
     text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
     found = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST else None
-    if not found or _NOT_UNITS.search(found["unit"] or ""):
+    unit = found["unit"] or "" if found else ""
+    if not found or _NOT_UNITS.search(unit) or len(unit.split()) > _MOST_UNIT_WORDS:
         return None
     top, bottom = (Fraction((found[part] or "1").replace(",", "")) for part in ("top", "bottom"))
     if bottom == 0 or (found["sign"] and found["inner_sign"]):
         return None
     sign = -1 if "-" in found["sign"] + found["inner_sign"] else 1
-    unit = (found["unit"] or "").removesuffix("s")
+    # A plural is the same unit, but `ms` is not `m`.
+    unit = unit.removesuffix("s") if len(unit) > 2 else unit
     return Quantity(sign * top / bottom, bool(found["percent"]), unit)

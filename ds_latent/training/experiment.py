@@ -5,8 +5,15 @@ from typing import Any
 
 from ds_latent.config import Command, Config
 
-_FREE_SECTIONS = ("checkpoint", "engine", "eval", "data")
-_FREE_KEYS = ("run.dir", "run.max_minutes", "train.steps", "train.epochs", "rl.balance")
+_FREE_SECTIONS = ("checkpoint", "engine", "data")
+_FREE_KEYS = (
+    "run.dir",
+    "run.max_minutes",
+    "train.steps",
+    "train.epochs",
+    "rl.balance",
+    "eval.every",
+)
 _UNUSED_SECTIONS: dict[Command, tuple[str, ...]] = {"sft": ("rl", "reward"), "rl": ("sft",)}
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from ds_latent.data.problems import Problem
+from ds_latent.engine.checkpoints import Checkpoint
 from ds_latent.engine.signals import StopRequest
 from ds_latent.errors import EXIT_INTERRUPTED, SharedError
 from ds_latent.evaluation import describe, grade_rows, summarise
@@ -20,6 +21,7 @@ from ds_latent.training.run import Run
 from ds_latent.training.sft import Sft
 
 MOST_BROKEN_UPDATES = 5
+_IDLE_STEPS_TO_WARN = 10
 # An evaluation looks for a stop request after so many problems a rank.
 EVALUATION_ROUND = 128
 
@@ -33,6 +35,7 @@ class Loop:
         self.saved_at = time.monotonic()
         self.target = target_step(self.config.train, run.inputs.schedule)
         self.evaluations: list[Line] = []
+        self.idle_steps = 0
         saved = run.start.checkpoint
         self.broken_in_a_row: int = saved.state["broken_in_a_row"] if saved else 0
 
@@ -59,7 +62,7 @@ class Loop:
             )
             return EXIT_INTERRUPTED
         last, model = self.run.checkpoints.folder(self.step), self.run.folder.model
-        self.world.first(lambda: export_checkpoint(last, model))
+        self.world.first(lambda: export_checkpoint(Checkpoint.read(last), model))
         self.console.say(f"Finished: reached the target, step {self.target}. The model is {model}")
         return 0
 
@@ -79,6 +82,12 @@ class Loop:
         name, value = self.objective.headline, outcome.metrics[self.objective.headline]
         self.console.advance(self.step, f"{name} {value:.4f}", line["perf/seconds"])
         self._count_broken(outcome.grad_norms)
+        self.idle_steps = 0 if outcome.grad_norms else self.idle_steps + 1
+        if self.idle_steps == min(_IDLE_STEPS_TO_WARN, self.target):
+            self.console.say(
+                f"Warning: {self.idle_steps} steps in a row made no update, because all rollouts "
+                f"of each group got the same reward. See {run.folder.rollouts}"
+            )
         return line
 
     def evaluate(self, problems: Sequence[Problem]) -> Line | None:
@@ -193,6 +202,12 @@ class Loop:
             plan = self.run.start.plan
             starts = enumerate([1, *plan.stage_starts], plan.first_stage)
             say("Curriculum: " + ", ".join(f"stage {k} from step {step}" for k, step in starts))
+        if self.target > (horizon := self.run.start.plan.horizon):
+            lr, stage = (
+                self.run.start.plan.lr(config.train, self.target),
+                self.run.start.plan.stage(horizon),
+            )
+            say(f"Past the first target, step {horizon}, the run keeps lr {lr:g} and stage {stage}")
         if saved := self.run.start.checkpoint:
             say(
                 f"Resuming from step {saved.step}, saved by {saved.state['ranks']} rank(s) at ZeRO "

@@ -1,10 +1,11 @@
 """`ds-latent check`: try everything that a run will do, and project its time, memory and disk."""
 
+import gc
 import math
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -62,7 +63,7 @@ class Rehearsal:
         """What a killed check left; a live one is refused."""
         folder = RunFolder(self.folder)
         folder.lock()
-        shutil.rmtree(self.folder)
+        folder.clear()
         folder.release()
 
     def _try_collectives(self) -> None:
@@ -90,15 +91,19 @@ class Rehearsal:
 
         saving, saved = loop.save(), loop.run.checkpoints.folder(loop.step)
         self.say(f"A save: {saving:.1f} s, {_gib(_size(saved))}")
-        expected = self._ordinary_step(loop)
+        saved_state, target = loop.run.engine.optimizer_digest(), loop.target
         worst = self._worst_step(loop)
         self.say(f"The worst step: {worst['perf/seconds']:.2f} s")
-        target = loop.target
         loop.run.close()
+        # The first engine must be gone before the second takes its memory.
         del loop
+        gc.collect()
 
-        self._require_same_step(expected, self._ordinary_step(self._open()))
-        self.say("A resume: the next step is the same")
+        with closing((resumed := self._open()).run) as run:
+            if self.world.any(saved_state != run.engine.optimizer_digest()):
+                raise SharedError("after a resume, the weights or the optimizer's state differ")
+            self._ordinary_step(resumed)
+        self.say("A resume: the weights and the optimizer's state are the same")
         self.world.first(lambda: self._project(target, seconds, evaluation, saving, saved, worst))
 
     def _open(self) -> Loop:
@@ -127,12 +132,6 @@ class Rehearsal:
         with _never_ending(loop.run):
             return loop.advance([longest] * self.inputs.config.train.batch_size)
 
-    def _require_same_step(self, expected: Line, found: Line) -> None:
-        for key in ("loss", "grad_norm"):
-            # A GPU's kernels add in no fixed order.
-            if not math.isclose(expected[key] or 0, found[key] or 0, rel_tol=0.02, abs_tol=1e-3):
-                raise SharedError(f"after a resume, {key} is {found[key]} and not {expected[key]}")
-
     def _project(
         self, target: int, step: float, evaluation: float, saving: float, saved: Path, worst: Line
     ) -> None:
@@ -147,11 +146,12 @@ class Rehearsal:
         checkpoints = config.checkpoint.keep + 1 + bool(config.data.val)
         trained = _size(saved) - frozen
         # Weights are a third of a checkpoint at most.
-        disk = checkpoints * trained + trained // 3 + 2 * frozen
+        disk = checkpoints * trained + trained // 3 + 3 * frozen
         disk += left * _size(RunFolder(self.folder).rollouts) // (_ORDINARY_STEPS + 1)
         free = shutil.disk_usage(self.folder).free
         self.say(
-            f"Projected for {left} steps: {seconds / 3600:.2f} hours, "
+            f"Projected for {left} steps: {seconds / 3600:.2f} hours "
+            f"({(seconds + left * (worst['perf/seconds'] - step)) / 3600:.2f} of worst steps), "
             f"{_gib(worst['perf/peak_memory_mib'] * 2**20)} of memory a rank at most, "
             f"{_gib(disk)} of disk ({_gib(free)} free)"
         )

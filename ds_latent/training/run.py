@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from ds_latent import files
+from ds_latent.config import Config
 from ds_latent.config_file import dump_config
 from ds_latent.engine.checkpoints import FROZEN, Checkpoints
 from ds_latent.engine.shards import Shards
@@ -27,6 +28,14 @@ _SECONDS_TO_SEE_FOLDER = 10
 
 
 class Run:
+    start: Start
+    config: Config
+    """The inputs' config, with every default filled in."""
+    reasoner: LatentReasoner
+    engine: Engine
+    explainer_engine: Engine | None
+    """In SFT, `engine` itself; in RL, None if no reward reads thoughts."""
+
     def __init__(self, world: World, inputs: Inputs, console: Console) -> None:
         self.world, self.inputs, self.console = world, inputs, console
         self.folder = RunFolder(inputs.config.run.dir)
@@ -106,12 +115,12 @@ class Run:
                 f"train it further, use `--model.path {self.folder.model}` and a new `--run.dir`."
             )
         start, blueprint = fresh_start(self.inputs, "bf16" if self._bf16_everywhere else "fp32")
-        blueprint.write(files.empty_folder(self.checkpoints.first_frozen))
+        blueprint.write(files.empty_folder(self.checkpoints.spare) / FROZEN)
         return start
 
     def _build(self, shards: Shards | None) -> LatentReasoner:
         saved = self.start.checkpoint
-        frozen = saved.folder / FROZEN if saved else self.checkpoints.first_frozen
+        frozen = (saved.folder if saved else self.checkpoints.spare) / FROZEN
         blueprint = Blueprint.read(frozen, self.start.settings)
         if not self.world.is_first:
             return assembly.blank_reasoner(blueprint, DTYPES[self.start.precision])
@@ -127,7 +136,7 @@ class Run:
         if self.config.engine.gradient_checkpointing:
             assembly.recompute_layers(reasoner)
         shared = self.world, self.config, self.start.precision
-        self.explainer_engine: Engine | None = None
+        self.explainer_engine = None
         if scorer is None:
             assert reasoner.explainer
             self.engine = Engine({POLICY: reasoner.policy, EXPLAINER: reasoner.explainer}, *shared)

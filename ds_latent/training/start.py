@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ds_latent.config import CHAT, Config, Precision
+from ds_latent.config import Config, Precision
 from ds_latent.config_file import load_config
 from ds_latent.engine.checkpoints import Checkpoint
 from ds_latent.errors import UserError
@@ -15,6 +15,17 @@ from ds_latent.training.experiment import differences, experiment
 from ds_latent.training.inputs import Inputs
 from ds_latent.training.lengths import check_lengths
 from ds_latent.training.plan import Plan, plan_curriculum, target_step
+
+# Settings that come from the model or the machine, with the value that leaves them open.
+_INHERITED = {
+    "latent.per_thought": None,
+    "latent.max_thoughts": None,
+    "prompt.template": None,
+    "prompt.max_answer_tokens": None,
+    "prompt.max_explanation_tokens": None,
+    "sft.first_stage": None,
+    "engine.precision": "auto",
+}
 
 
 @dataclass(frozen=True)
@@ -54,9 +65,14 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Bluep
             f"with {source.settings.per_thought}. Leave the setting out."
         )
     horizon = target_step(config.train, inputs.schedule)
-    resolved = asdict(settings) | {"template": config.prompt.template}
-    if not settings.is_chat:
-        resolved["template"] = settings.template
+    resolved: dict[str, Any] = {
+        "latent.per_thought": settings.per_thought,
+        "latent.max_thoughts": settings.max_thoughts,
+        "prompt.template": None if settings.is_chat else settings.template,
+        "prompt.max_answer_tokens": settings.max_answer_tokens,
+        "prompt.max_explanation_tokens": settings.max_explanation_tokens,
+        "engine.precision": auto_precision,
+    }
     if inputs.command == "sft":
         first = config.sft.first_stage
         first = (settings.stage if is_trained else 1) if first is None else first
@@ -65,18 +81,17 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Bluep
         longest = max(len(problem.steps or ()) for problem in inputs.train)
         cap = settings.max_thoughts
         plan = plan_curriculum(config.sft, inputs.schedule, horizon, first, cap, longest)
-        resolved["first_stage"] = first
+        resolved["sft.first_stage"] = first
     else:
         plan = Plan(horizon, settings.stage if is_trained else settings.max_thoughts, [])
     check_lengths(inputs, blueprint.at_stage(plan.stage(horizon)))
-    config = _filled_in(inputs, resolved | {"precision": auto_precision})
-    return Start(config, settings, plan), blueprint
+    return Start(_filled_in(inputs, resolved), settings, plan), blueprint
 
 
 def resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
     state = checkpoint.state
     before = load_config(inputs.command, None, state["config"])
-    config = _filled_in(inputs, {key.partition(".")[2]: v for key, v in before.flat().items()})
+    config = _filled_in(inputs, before.flat())
     if changes := differences(
         experiment(inputs.command, before, state["data"]),
         experiment(inputs.command, config, inputs.fingerprints),
@@ -110,11 +125,7 @@ def _source_blueprint(inputs: Inputs) -> Blueprint:
 def _filled_in(inputs: Inputs, known: dict[str, Any]) -> Config:
     """The config, with what it leaves to the model or the machine taken from `known`."""
     values = inputs.config.flat()
-    for key, value in values.items():
-        section, _, name = key.partition(".")
-        inherits = value is None and (section in ("latent", "prompt") or key == "sft.first_stage")
-        if inherits or (key == "engine.precision" and value == "auto"):
-            values[key] = known.get(name)
-    if values["prompt.template"] != CHAT:
-        values["prompt.system"] = None
+    values |= {key: known.get(key) for key, unset in _INHERITED.items() if values[key] == unset}
+    if inputs.config.prompt.template is None:
+        values["prompt.system"] = known.get("prompt.system")
     return load_config(inputs.command, None, values)
