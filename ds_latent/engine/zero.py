@@ -180,23 +180,26 @@ class Engine:
         weights = self._weights()
         if self.stage == 0:
             return [Piece(name, 0, w.numel(), i, 0) for i, (name, w) in enumerate(weights.items())]
-        pieces = []
+        names, pieces = {weight: name for name, weight in weights.items()}, []
+        optimizer, rank = self._engine.optimizer, self._world.rank
         if self.stage == 3:
-            names = {weight: name for name, weight in weights.items()}
-            for index, group in enumerate(self._engine.optimizer.fp16_groups):
+            # Each weight is cut into equal shares, one for each rank.
+            for index, group in enumerate(optimizer.fp16_groups):
                 offset = 0
                 for weight in group:
                     share = weight.partition_numel()
-                    start = self._world.rank * share
-                    if (length := min(share, weight.ds_numel - start)) > 0:
-                        pieces.append(Piece(names[weight], start, length, index, offset))
+                    length = min(share, weight.ds_numel - rank * share)
+                    pieces.append(Piece(names[weight], rank * share, length, index, offset))
                     offset += share
-            return pieces
-        for name, weight in weights.items():
-            if mapping := weight._hp_mapping:
-                own, flat = mapping.lp_fragment_address, mapping.hp_fragment_address
-                pieces.append(Piece(name, int(own.start), int(own.numel), 0, int(flat.start)))
-        return pieces
+        else:
+            # The weights lie end to end, and each rank has one stretch. DeepSpeed's own
+            # `_hp_mapping` says where, but wrongly under round_robin_gradients.
+            share = int(optimizer.partition_size[0])
+            placed = optimizer.round_robin_bit16_groups[0], optimizer.round_robin_bit16_offsets[0]
+            for weight, at in zip(*placed, strict=True):
+                low, high = max(at, rank * share), min(at + weight.numel(), (rank + 1) * share)
+                pieces.append(Piece(names[weight], low - at, high - low, 0, low - rank * share))
+        return [piece for piece in pieces if piece.length > 0]
 
     def _drop_broken_gradients(self, *_: Any) -> None:
         # At stage 0 in fp32 DeepSpeed has no check of its own, and writes NaN into the weights.
