@@ -2,7 +2,7 @@
 prompt:
   max_answer_tokens: 4
 train:
-  steps: 800
+  steps: 600
   batch_size: 16
   lr: 1.0e-4
 rl:

@@ -6,7 +6,7 @@ prompt:
   max_answer_tokens: 20
   max_explanation_tokens: 10
 train:
-  steps: 1200
+  steps: 1800
   batch_size: 64
   lr: 2.0e-3
   warmup_steps: 20
