@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import socket
+import sys
 import time
 import zlib
 
@@ -78,6 +79,18 @@ def test_signals_to_any_process_stop_all_ranks_and_lose_nothing(on_ranks, recipe
     for name in ("run", "whole"):
         on_ranks(2, train, "rl", recipe("rl", name, end))
     assert_same_run(run, tmp_path / "whole")
+
+
+def test_a_rank_that_dies_while_connecting_does_not_hang_the_other(recipe):
+    only_meets = (
+        "from ds_latent.engine.launchers import find_placement;"
+        "from ds_latent.engine.rendezvous import meet;"
+        "import os; store = meet(find_placement(), 60); os._exit(0)"
+    )
+    place = {"WORLD_SIZE": "2", "LOCAL_SIZE": "2"}
+    with started(sys.executable, "-c", only_meets, env=place | {"RANK": "1"}):
+        command = rl(recipe("rl", "run", {"engine.start_seconds": 8}))
+        assert "lost contact" in execute(*command, env=place | {"RANK": "0"}, status=EXIT_FAILED)
 
 
 def test_a_time_limit_stops_the_run(recipe):
@@ -208,6 +221,17 @@ def test_the_frozen_file_that_all_checkpoints_share_has_a_spare(on_ranks, recipe
     os.truncate(next(run.glob(shared)), 1000)
     assert on_ranks(1, train_and_lose, settings, shared) == [0]
     assert_close(weights(run / "model/explainer"), weights(models["llama"] / "explainer"))
+
+
+def test_the_spare_is_not_written_through_a_link(on_ranks, recipe, tmp_path):
+    on_ranks(1, train, "rl", recipe("rl"), 2)
+    (mine := tmp_path / "mine.txt").write_text("mine")
+    file = tmp_path / "run/checkpoints/step-2/frozen/policy/config.json"
+    file.unlink()
+    file.symlink_to(mine)
+    with pytest.raises(SharedError, match="no whole checkpoint is left"):
+        on_ranks(1, train, "rl", recipe("rl"))
+    assert mine.read_text() == "mine"
 
 
 def test_ctrl_c_saves_although_it_ends_the_reader_of_the_output(recipe, tmp_path):

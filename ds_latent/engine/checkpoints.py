@@ -27,7 +27,6 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 FROZEN = "frozen"
 
-
 Seals = dict[str, list[int]]
 """Each file's size and CRC-32, by its path in the checkpoint."""
 
@@ -57,7 +56,9 @@ class Checkpoint:
         for name, seal in self.seals.items():
             if not (fault := _fault(self.folder / name, seal)):
                 continue
-            if spare is None or _fault(spare / name, seal):
+            # Someone else's manifest or links must not make this write outside the checkpoint.
+            is_inside = (self.folder / name).resolve().is_relative_to(self.folder.resolve())
+            if spare is None or not is_inside or _fault(spare / name, seal):
                 raise DamagedCheckpoint(f"{self.folder} is damaged: {name} {fault}")
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(spare / name, self.folder / name)

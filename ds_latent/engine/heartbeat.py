@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -36,8 +38,23 @@ class Heartbeat:
             try:
                 dist.all_reduce(all_done, dist.ReduceOp.MIN, self._group)
             except RuntimeError:
-                complain(
-                    f"rank {self._rank} lost contact with another rank and ends. "
-                    "The same command resumes from the last checkpoint."
-                )
-                os._exit(EXIT_FAILED)
+                _give_up(self._rank)
+
+
+@contextmanager
+def deadline(rank: int, seconds: float) -> Iterator[None]:
+    """Stands in for the heartbeat while the ranks connect."""
+    timer = threading.Timer(seconds, _give_up, [rank])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _give_up(rank: int) -> None:
+    complain(
+        f"rank {rank} lost contact with another rank and ends. "
+        "The same command resumes from the last checkpoint."
+    )
+    os._exit(EXIT_FAILED)

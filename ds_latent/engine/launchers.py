@@ -77,7 +77,9 @@ def _from_slurm(environ: Mapping[str, str]) -> Placement:
     local_rank = int(environ["SLURM_LOCALID"])
     job, step = int(environ["SLURM_JOB_ID"]), int(environ["SLURM_STEP_ID"])
     if environ["SLURM_STEP_NUM_NODES"] == "1":
-        name = f"slurm-{job}-{step}-{environ.get('SLURM_RESTART_COUNT', 0)}"
+        # Job ids come round again, and a killed job leaves its file; srun's port tells them apart.
+        launch = environ.get("SLURM_RESTART_COUNT", 0), environ.get("SLURM_SRUN_COMM_PORT", 0)
+        name = f"slurm-{job}-{step}-{launch[0]}-{launch[1]}"
         return Placement("srun", rank, size, local_rank, local_job=name)
     host = environ.get("MASTER_ADDR") or _first_host(environ["SLURM_STEP_NODELIST"])
     # Below the ports that Linux hands out by itself, and distinct for jobs that share a node.

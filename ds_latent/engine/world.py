@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ds_latent.engine.heartbeat import Heartbeat
+from ds_latent.engine.heartbeat import Heartbeat, deadline
 from ds_latent.engine.launchers import Placement
 from ds_latent.engine.rendezvous import meet
 from ds_latent.errors import SharedError, UserError, describe_os_error
@@ -35,12 +35,13 @@ class World:
         os.environ["DS_ACCELERATOR"] = self.device.type
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         store = meet(placement, start_seconds)
-        dist.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.size, timeout=_PATIENCE
-        )
-        # Python objects travel between processors, apart from DeepSpeed's tensors.
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._heartbeat = Heartbeat(self.rank)
+        with deadline(self.rank, start_seconds):
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=_PATIENCE
+            )
+            # Python objects travel between processors, apart from DeepSpeed's tensors.
+            self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            self._heartbeat = Heartbeat(self.rank)
         self.hosts = self.gather(socket.gethostname())
         self._share_cores()
 

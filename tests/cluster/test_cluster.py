@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,12 @@ def cluster():
         execute(TOOL, "down", folder)
 
 
+@pytest.fixture(autouse=True)
+def _leave_no_job(cluster):
+    yield
+    cluster.run("scancel", "--partition=main")
+
+
 @pytest.mark.parametrize(
     ("script", "launcher"), [("deepspeed.sh", "deepspeed"), ("mpirun.sh", "mpi")]
 )
@@ -97,6 +104,8 @@ def test_a_slurm_job_stops_on_its_warning_requeues_and_finishes(
     cluster.run("scancel", "--signal=USR1", job)
     wait_until(lambda: cluster.state(job) == "PENDING")
     stopped_at = steps_done(run)
+    # Slurm holds a requeued job for two minutes, and revokes one that restarts within a second.
+    time.sleep(5)
     cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     wait_until(lambda: cluster.state(job) in ("COMPLETED", "FAILED"))
     output = (tmp_path / f"slurm-{job}.out").read_text()
