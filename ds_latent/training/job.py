@@ -1,9 +1,12 @@
 """What each rank's process does from start to exit, and who reports what goes wrong."""
 
+import atexit
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 
 from ds_latent.config import Command, Config
 from ds_latent.engine.heartbeat import BEAT_SECONDS
@@ -40,7 +43,9 @@ def rehearse(world: World, inputs: Inputs, console: Console, stop: StopRequest) 
 
 def run_job(work: Work, command: Command, config: Config, stop: StopRequest) -> int:
     world = World(find_placement(), config.engine.start_seconds)
-    console = Console(speaks=world.is_first)
+    console, outcome = Console(speaks=world.is_first), [EXIT_FAILED]
+    # Registered before users' code loads, so that their exit handlers run first.
+    atexit.register(lambda: _exit_now(outcome[0]))
     try:
         status = work(world, world.each(lambda: read_inputs(command, config)), console, stop)
     except SharedError as error:
@@ -51,7 +56,16 @@ def run_job(work: Work, command: Command, config: Config, stop: StopRequest) -> 
     except Exception as error:
         _fail_alone(world, console, error)
     world.leave()
+    outcome[0] = status
     return status
+
+
+def _exit_now(status: int) -> None:
+    """Skip the interpreter's teardown, in which a thread of torch's can abort the process."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def _fail_alone(world: World, console: Console, error: Exception) -> None:
