@@ -5,7 +5,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from ds_latent.engine.world import World
 from ds_latent.engine.zero_config import zero_config
 from ds_latent.errors import SharedError, first_line
 from ds_latent.model.decoding import AnyRank
+from ds_latent.model.linear import pooled_gradients
 
 T = TypeVar("T")
 
@@ -57,6 +58,8 @@ class Engine:
         self.module = _Parts(parts).requires_grad_(trainable)
         settings = zero_config(config, precision, trainable, world.size)
         self.stage: int = settings["zero_optimization"]["stage"]
+        # Pooling keeps whole weights and activations, which these two exist to drop.
+        self._pools_gradients = self.stage < 3 and not config.engine.gradient_checkpointing
         for weight in self.module.parameters():
             weight.data = weight.data.to(DTYPES[precision])
         for buffer in self.module.buffers():
@@ -91,7 +94,9 @@ class Engine:
 
     def backward(self, compute_loss: Callable[[], Tensor]) -> None:
         """Add one micro-batch's gradient. The losses of all ranks are summed, not averaged."""
-        self._engine.backward(self._engine(compute_loss) * self._world.size)
+        with pooled_gradients() if self._pools_gradients else nullcontext():
+            loss = self._engine(compute_loss)
+        self._engine.backward(loss * self._world.size)
 
     def step(self, lr: float) -> float | None:
         """Update the weights and return the gradient's norm; None if it was not finite."""

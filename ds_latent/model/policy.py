@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ds_latent.model.indices import send
+from ds_latent.model.linear import tune_linear_layers
 
 STOP = 1
 
@@ -59,6 +60,7 @@ class Policy(nn.Module):
         self.lm = lm
         self.latent_head = LatentHead(self.width)
         self.stop_head = StopHead(self.width)
+        tune_linear_layers(self.latent_head)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return embed(self.lm, tokens)

@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 from ds_latent.errors import UserError, first_line
 from ds_latent.model.attention import ATTENTION, computes_own_logits
 from ds_latent.model.blueprint import loading
+from ds_latent.model.linear import tune_linear_layers
 from ds_latent.model.pins import locate
 from ds_latent.model.policy import Policy
 from ds_latent.model.text import LATENT_TOKENS, Codec
@@ -62,6 +63,7 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
     for name, module in list(lm.named_modules()):
         if isinstance(module, NewGELUActivation):  # Spelt out in eight kernels.
             lm.set_submodule(name, nn.GELU(approximate="tanh"))
+    tune_linear_layers(lm)
     return lm
 
 
