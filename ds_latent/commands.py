@@ -1,12 +1,10 @@
 """What each command does. Each imports what it needs when it runs."""
 
-import json
 import os
 from argparse import Namespace
 from pathlib import Path
 
-from ds_latent import files
-from ds_latent.config import SETTINGS, Command, Config
+from ds_latent.config import COLUMN_SETTINGS, SETTINGS, Command, Config
 from ds_latent.config_file import load_config, parse_override
 from ds_latent.engine.signals import StopRequest
 from ds_latent.engine.spawn import follow_spawner, spawn
@@ -14,7 +12,16 @@ from ds_latent.errors import UserError
 
 
 def train(arguments: Namespace) -> int:
-    return _launch(arguments, rehearse=False)
+    if not arguments.dry_run:
+        return _launch(arguments, rehearse=False)
+    from ds_latent.training.inputs import read_inputs
+
+    inputs = read_inputs(*_settings(arguments))
+    from ds_latent.training.dry_run import dry_run
+
+    for line in dry_run(inputs):
+        print(line)
+    return 0
 
 
 def check(arguments: Namespace) -> int:
@@ -45,26 +52,9 @@ def prepare(arguments: Namespace) -> int:
 
 
 def evaluate(arguments: Namespace) -> int:
-    from ds_latent.data.problems import read_problems
+    from ds_latent.evaluation import command
 
-    problems, out = read_problems(arguments.data), arguments.out
-    if out and (out.is_dir() or (out.exists() and out.samefile(arguments.data))):
-        raise UserError(f"--out {out} is a folder or the data itself; name a new file")
-    from ds_latent.evaluation import describe, grade_rows, summarise
-    from ds_latent.model.reasoner import LatentReasoner
-
-    reasoner = LatentReasoner.from_pretrained(arguments.model)
-    reasoner.blueprint.check_questions([p.origin for p in problems], [p.question for p in problems])
-    if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    questions = [problem.question for problem in problems]
-    generations = reasoner.generate(questions, True, arguments.temperature, arguments.seed)
-    rows = grade_rows(problems, generations)
-    if out:
-        files.write_text(out, files.json_lines(rows))
-    summary = summarise(rows)
-    print(json.dumps(summary) if arguments.json else f"{len(rows)} problems: {describe(summary)}")
-    return 0
+    return command.evaluate(arguments)
 
 
 def generate(arguments: Namespace) -> int:
@@ -83,10 +73,11 @@ def generate(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    from ds_latent.export import export_checkpoint, find_checkpoint
+    from ds_latent.export import export_checkpoint, find_checkpoint, write_card
 
     checkpoint = find_checkpoint(arguments.source, arguments.best, warn=print)
-    export_checkpoint(checkpoint, _unused(arguments.out))
+    export_checkpoint(checkpoint, _unused(arguments.out), explainer=not arguments.no_explainer)
+    write_card(checkpoint, arguments.out)
     print(f"Exported {checkpoint.folder} to {arguments.out}")
     return 0
 
@@ -97,6 +88,21 @@ def import_(arguments: Namespace) -> int:
     out, a = _unused(arguments.out), arguments
     import_published(a.file, a.base, a.per_thought, a.max_thoughts).save_pretrained(out)
     print(f"Imported {arguments.file} to {out}")
+    return 0
+
+
+def report(arguments: Namespace) -> int:
+    from ds_latent.report.page import write_report
+
+    print(f"Wrote {write_report(arguments.folder, arguments.steps)}")
+    return 0
+
+
+def init(_: Namespace) -> int:
+    from ds_latent.starter import copy_templates
+
+    for line in copy_templates(Path()):
+        print(line)
     return 0
 
 
@@ -113,7 +119,8 @@ def _unused(out: Path) -> Path:
 
 
 def _settings(arguments: Namespace) -> tuple[Command, Config]:
-    given = {k: parse_override(k, text) for k, text in vars(arguments).items() if k in SETTINGS}
+    typed = vars(arguments).keys() & {*SETTINGS, *COLUMN_SETTINGS}
+    given = {key: parse_override(key, getattr(arguments, key)) for key in sorted(typed)}
     command = getattr(arguments, "training", arguments.command)
     if command is None:
         model = Path(load_config("sft", arguments.config, given).model.path)

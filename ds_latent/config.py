@@ -16,7 +16,9 @@ from pydantic import (
 
 Command = Literal["sft", "rl"]
 Precision = Literal["fp32", "bf16"]
-LatentGradient = Literal["pathwise", "score", "none"]
+LatentGradient = Literal["pathwise", "score", "none", "mixed"]
+TrackerName = Literal["tensorboard", "wandb"]
+LossAverage = Literal["rollout", "token"]
 
 QUESTION = "{question}"
 CHAT = "chat"
@@ -39,9 +41,11 @@ Count = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_no_truth_value)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[NonNegative, Field(lt=1)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 # A path, or a name on the hub or of a module.
 Source = Annotated[str, AfterValidator(lambda name: expanduser(name).rstrip("/"))]  # noqa: PTH111
+FunctionName = Annotated[str, Field(pattern=r"^.+:\w+$"), AfterValidator(expanduser)]
 
 
 class Section(BaseModel):
@@ -57,13 +61,55 @@ class ModelConfig(Section):
     """The causal LM that the explainer starts from. Default: the same as the policy."""
     initial_log_variance: Number = -4.0
     """The bias of a new latent head's log-variance."""
+    lora_rank: Count | None = None
+    """Train LoRA adapters of this rank, and the heads, instead of all weights."""
+    lora_alpha: Positive | None = None
+    """LoRA's scale is this over the rank. Default: twice the rank."""
+
+    @model_validator(mode="after")
+    def _alpha_needs_rank(self) -> Self:
+        if self.lora_alpha and not self.lora_rank:
+            raise ValueError("model.lora_alpha needs model.lora_rank")
+        return self
+
+
+class Columns(Section):
+    """Each is a column's name or a template such as "{Body} {Question}". None finds the usual."""
+
+    question: str | None = None
+    answer: str | None = None
+    steps: str | None = None
 
 
 class DataConfig(Section):
     train: Location
-    """The training problems, as JSON or JSON Lines."""
+    """The training problems: a file, or a data set as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
     val: Location | None = None
-    """The problems to evaluate on. Default: the first 64 training problems."""
+    """The problems to evaluate on. Default: data.val_share, or the first 64 training problems."""
+    columns: Columns | None = None
+    """The columns of the question, answer and steps, where their names are unusual. For example:
+    --data.columns.question '{Body} {Question}'."""
+    val_columns: Columns | None = None
+    """The same for data.val. Default: data.columns."""
+    val_share: Share = 0.0
+    """The share of data.train's questions to hold out for evaluation."""
+    rl_share: Share = 0.0
+    """The share of data.train's questions that RL trains on and SFT does not."""
+    split_seed: Whole = 0
+    """Decides which questions are held out."""
+
+    @model_validator(mode="after")
+    def _one_source_of_val(self) -> Self:
+        if self.val and self.val_share:
+            raise ValueError("set data.val or data.val_share, not both")
+        return self
+
+
+class EvalSet(Section):
+    """One of the named sets of `ds-latent eval --config`."""
+
+    data: Location
+    columns: Columns | None = None
 
 
 class RunConfig(Section):
@@ -73,6 +119,13 @@ class RunConfig(Section):
     """Decides the order of problems, all noise, and new weights."""
     max_minutes: Positive | None = None
     """Save and stop, as on a signal, once this job has run so long."""
+    trackers: list[TrackerName] = []
+    """Also send the metrics to tensorboard, wandb, or both."""
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value or []
 
 
 class TrainConfig(Section):
@@ -103,8 +156,11 @@ class TrainConfig(Section):
 class LatentConfig(Section):
     per_thought: Count | None = None
     """Latents in a thought. Default: the model folder's, or 2."""
-    max_thoughts: Count | None = None
-    """The most thoughts in a rollout. Default: the model folder's, or 10."""
+    max_thoughts: Whole | None = None
+    """The most thoughts in a rollout; 0 answers at once. Default: the model folder's, or 10."""
+    heads: bool | None = None
+    """false feeds the hidden state back and never stops early, as Coconut does.
+    Default: the model folder's, or true."""
 
 
 class PromptConfig(Section):
@@ -140,12 +196,16 @@ class PromptConfig(Section):
 class SftConfig(Section):
     first_stage: Whole | None = None
     """The curriculum's first stage. Default: the model folder's stage, or 1."""
+    last_stage: Whole | None = None
+    """The curriculum's last stage; 0 keeps every step as text. Default: latent.max_thoughts."""
     steps_per_stage: Count | None = None
     """Steps in a stage. Default: the stages that the data needs share the run evenly."""
     epochs_per_stage: Positive | None = None
     """The same in epochs."""
     reset_optimizer: Literal["never", "stage", "epoch"] = "never"
     """When AdamW forgets its moments: never, or at each new stage or epoch."""
+    explainer_weight: NonNegative = 1.0
+    """The weight of the explainer's loss. At 0 the model has no explainer."""
     kl_weight: NonNegative = 0.001
     """The weight of KL(latent || N(0, I))."""
     dropout: bool = False
@@ -163,18 +223,28 @@ class RlConfig(Section):
     """Rollouts for each problem, at least 2: an advantage compares them."""
     updates_per_step: Count = 1
     """Mini-batches, of whole groups, that a step's rollouts are cut into."""
+    epochs: Count = 1
+    """Passes over a step's mini-batches."""
     latent_gradient: LatentGradient = "pathwise"
-    """How the latents get their gradient: pathwise, score or none."""
+    """How the latents get their gradient: pathwise, score, none or mixed."""
     temperature: Positive = 1.0
     """The sampling temperature of stop decisions and answer tokens."""
     clip: Positive = 0.2
     """PPO's clip range."""
+    clip_high: Positive | None = None
+    """The clip range above 1. Default: rl.clip."""
+    scale_advantages: bool = True
+    """Divide advantages by their group's standard deviation."""
+    loss_average: LossAverage = "rollout"
+    """rollout gives each rollout the same weight, and token each action."""
+    kl_weight: NonNegative = 0.0
+    """The weight of the KL divergence from the starting policy."""
     balance: bool = True
     """Move rollouts between ranks to even out the update."""
 
 
 class RewardFunctionConfig(Section):
-    name: Annotated[str, Field(pattern=r"^.+:\w+$"), AfterValidator(expanduser)]
+    name: FunctionName
     weight: Number = 1.0
 
     @model_validator(mode="before")
@@ -190,6 +260,12 @@ class RewardConfig(Section):
     """The weight of an output that is `###` and an answer."""
     coherence: Number = 0.1
     """The weight of the share of thoughts whose result is used."""
+    true_equations: Number = 0.0
+    """The weight of the share of decoded equations that are true."""
+    thought_penalty: NonNegative = 0.0
+    """What each thought takes off the reward of a right answer."""
+    matcher: FunctionName | None = None
+    """Your own `file.py:name` or `module:name`, as (gold, answer) -> bool, to judge accuracy."""
     functions: list[RewardFunctionConfig] = []
     """Your own rewards: `file.py:name`, `module:name`, or {name: ..., weight: ...}."""
 
@@ -276,3 +352,6 @@ SETTINGS = {
     for name, section in Config.__annotations__.items()
     for key, field in section.model_fields.items()
 }
+COLUMN_SETTINGS = [
+    f"data.{name}.{role}" for name in ("columns", "val_columns") for role in Columns.model_fields
+]

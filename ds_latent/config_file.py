@@ -8,8 +8,18 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from ds_latent.config import SETTINGS, TRAIN_DEFAULTS, Command, Config
+from ds_latent.config import (
+    COLUMN_SETTINGS,
+    SETTINGS,
+    TRAIN_DEFAULTS,
+    Command,
+    Config,
+    EvalSet,
+    Section,
+)
 from ds_latent.errors import UserError
+
+_STRUCTURED = ("reward.functions", "run.trackers", "data.columns", "data.val_columns")
 
 
 class _NoRepeats(yaml.SafeLoader):
@@ -31,6 +41,10 @@ def load_config(command: Command, file: Path | None, overrides: Mapping[str, Any
         # A target typed on the command line must not lose to the file's.
         values.pop("train.steps", None)
     values |= overrides
+    for key in values.keys() & COLUMN_SETTINGS:
+        parent, _, role = key.rpartition(".")
+        others = values.get(parent)
+        values[parent] = (others if isinstance(others, dict) else {}) | {role: values.pop(key)}
     sections: dict[str, dict[str, Any]] = {name: {} for name in Config.model_fields}
     for key, value in values.items():
         if key not in SETTINGS:
@@ -43,22 +57,33 @@ def load_config(command: Command, file: Path | None, overrides: Mapping[str, Any
         raise UserError("; ".join(map(_describe, error.errors()))) from None
 
 
+class _EvalSets(Section):
+    sets: dict[str, EvalSet]
+
+
+def load_eval_sets(file: Path) -> dict[str, EvalSet]:
+    try:
+        return _EvalSets.model_validate(_read_yaml(file)).sets
+    except ValidationError as error:
+        raise UserError(f"{file}: {_describe(error.errors()[0])}") from None
+
+
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def parse_override(key: str, text: str) -> Any:
-    """Text stays text, for the setting's own type to convert; only null and lists are YAML."""
+    """Text stays text, for the setting's own type to convert; only null, [] and {} are YAML."""
     if text == "null":
         return None
-    if key == "reward.functions" and text.startswith(("[", "{")):
+    if key in _STRUCTURED and text.startswith(("[", "{")):
         return _parse_yaml(text, f"--{key}")
     return text
 
 
 def unknown_setting(key: str) -> UserError:
     same_name: Iterable[str] = (s for s in SETTINGS if s.split(".")[1] == key.split(".")[-1])
-    guesses = [*same_name, *difflib.get_close_matches(key, SETTINGS, n=1)]
+    guesses = [*same_name, *difflib.get_close_matches(key, [*SETTINGS, *COLUMN_SETTINGS], n=1)]
     hint = f"Did you mean {guesses[0]}?" if guesses else "--help lists them."
     return UserError(f"{key} is not a setting. {hint}")
 
@@ -73,15 +98,19 @@ def _parse_yaml(text: str | bytes, source: object) -> Any:
         raise UserError(f"{source}: not YAML text ({error})") from None
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read_yaml(file: Path) -> dict[Any, Any]:
     try:
         content = _parse_yaml(file.read_bytes(), file) or {}
     except OSError as error:
         raise UserError(f"cannot read the config {file}: {error.strerror}") from None
     if not isinstance(content, dict):
         raise UserError(f"{file}: expected sections such as `model:` and `train:`")
+    return content
+
+
+def _read(file: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for name, value in content.items():
+    for name, value in _read_yaml(file).items():
         if name in Config.model_fields and not isinstance(value, dict | None):
             raise UserError(f"{file}: {name} is a section and holds keys, not {value!r}")
         if name in Config.model_fields or isinstance(value, dict):
@@ -98,6 +127,10 @@ def _describe(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"{key} is required"
+    if error["type"] == "extra_forbidden":
+        return f"{key} is not a setting"
+    if error["type"] == "model_type" and key.endswith("columns"):
+        return f"{key} should hold question, answer or steps, as in --{key}.question NAME"
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "string_pattern_mismatch":
         reason = "should be `file.py:name` or `module:name`"

@@ -4,12 +4,22 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from ds_latent import files
+from ds_latent.config_file import load_config
 from ds_latent.engine.checkpoints import FROZEN, MANIFEST, Checkpoint, Checkpoints
 from ds_latent.engine.shards import Shards
 from ds_latent.errors import UserError
+from ds_latent.model.blueprint import EXPLAINER, POLICY, Blueprint
+from ds_latent.model.card import model_card
 from ds_latent.model.folder import write_weights, writing_model_folder
+from ds_latent.model.lora import merge_adapters
 from ds_latent.model.settings import ModelSettings
+from ds_latent.model.weights import distinct_weights
 from ds_latent.records.run_folder import RunFolder, best_step, read_lines
+from ds_latent.training.assembly import blank_reasoner, fill_from_checkpoint
 
 
 def find_checkpoint(source: Path, best: bool, warn: Callable[[str], None]) -> Checkpoint:
@@ -25,17 +35,39 @@ def find_checkpoint(source: Path, best: bool, warn: Callable[[str], None]) -> Ch
             line for line in read_lines(RunFolder(source).evaluations) if line["step"] in steps
         ]
         if (step := best_step(saved)) is None:
-            raise UserError(f"{source} has no best checkpoint, since none has a data.val result")
+            raise UserError(f"{source} has no best checkpoint, since none has a validation result")
         return Checkpoint.read(checkpoints.folder(step)).verify(checkpoints.spare)
     newest = checkpoints.newest(warn)
     assert newest
     return newest
 
 
-def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
-    folder, settings = checkpoint.folder, ModelSettings(**checkpoint.state["settings"])
-    shards = Shards(folder)
+def export_checkpoint(checkpoint: Checkpoint, out: Path, explainer: bool = True) -> None:
+    frozen, settings = checkpoint.folder / FROZEN, ModelSettings(**checkpoint.state["settings"])
+    shards = Shards(checkpoint.folder)
+    parts = [POLICY, EXPLAINER] if explainer and (frozen / EXPLAINER).is_dir() else [POLICY]
     with writing_model_folder(out, settings) as draft:
-        shutil.copytree(folder / FROZEN, draft, dirs_exist_ok=True)
-        for part in shards.parts():
-            write_weights(draft / part, shards.weights(part))
+        for part in parts:
+            shutil.copytree(frozen / part, draft / part)
+            if part in shards.parts():
+                write_weights(draft / part, _whole_weights(checkpoint, shards, part))
+
+
+def write_card(checkpoint: Checkpoint, out: Path) -> None:
+    run = RunFolder(checkpoint.folder.resolve().parent.parent)
+    scores = next((e for e in read_lines(run.evaluations) if e["step"] == checkpoint.step), None)
+    name, explains = out.resolve().name, (out / EXPLAINER).exists()
+    card = model_card(name, checkpoint.step, checkpoint.state, scores, explains)
+    files.write_text(out / "README.md", card)
+
+
+def _whole_weights(checkpoint: Checkpoint, shards: Shards, name: str) -> dict[str, Tensor]:
+    state, frozen = checkpoint.state, checkpoint.folder / FROZEN
+    model = load_config(state["command"], None, state["config"]).model
+    if not model.lora_rank:
+        return shards.weights(name)
+    blueprint = Blueprint.read(frozen, ModelSettings(**state["settings"]))
+    part = getattr(blank_reasoner(blueprint, torch.float32), name)
+    fill_from_checkpoint(part, name, frozen, shards, model)
+    merge_adapters(part.lm)
+    return distinct_weights(part)

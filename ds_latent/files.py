@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -16,6 +17,17 @@ PARTIAL = ".partial"
 def partial(path: Path) -> Path:
     """Where `path` is built before it is renamed into place."""
     return path.with_name(f".{path.name}{PARTIAL}")
+
+
+def may_be_hub_name(name: str) -> bool:
+    """It looks like `owner/name`, and is no mistyped path into a folder here."""
+    found = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(:.*)?", name)
+    return bool(found and not Path(found[1]).exists())
+
+
+def short_name(source: str) -> str:
+    """A hub name whole, and a path without the folders around it, which are private."""
+    return source if may_be_hub_name(source) else Path(source).name
 
 
 def sync(path: Path) -> None:

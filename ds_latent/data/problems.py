@@ -1,15 +1,19 @@
-"""Read problems from JSON or JSON Lines, in Coconut's layout or as raw GSM8K."""
+"""Turn a data set's rows into problems: Coconut's layout, raw GSM8K, or verl's."""
 
+import ast
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from ds_latent.config import Columns
+from ds_latent.data.columns import Layout, find_layout
+from ds_latent.data.sources import LONGEST_ROW, Row, read_rows
 from ds_latent.errors import UserError
 from ds_latent.rewards.answers import ANSWER_MARK
 
@@ -31,13 +35,26 @@ class Problem:
     """The file's other columns, which reward functions receive."""
 
 
-def read_problems(path: Path, need_steps: bool = False, need_answer: bool = True) -> list[Problem]:
-    problems = []
-    for index, (origin, row) in enumerate(_rows(path)):
+def read_problems(
+    source: Path,
+    need_steps: bool = False,
+    need_answer: bool = True,
+    columns: Columns | None = None,
+    usual_split: str | None = None,
+    setting: str = "data.columns",
+) -> list[Problem]:
+    """`setting` is where the user would name the columns."""
+    rows, problems = read_rows(source, usual_split), []
+    try:
+        layout = find_layout([row for _, row in rows], columns or Columns(), setting)
+    except ValueError as error:
+        raise UserError(f"{source}: {error}") from None
+    for index, (origin, row) in enumerate(rows):
         try:
-            problem = _problem(index, origin, row)
+            problem = _problem(index, origin, row, layout)
             if need_answer and problem.answer is None:
-                raise ValueError(f"no `answer` (it has {_names(row)})")
+                hint = f"--{setting}.answer names another column"
+                raise ValueError(f"no `answer` (it has {_names(row)}); {hint}")
             if need_steps and problem.steps is None:
                 raise ValueError(
                     "SFT needs `steps` (a list, which may be empty), or a GSM8K `answer` that ends "
@@ -46,8 +63,6 @@ def read_problems(path: Path, need_steps: bool = False, need_answer: bool = True
         except ValueError as error:
             raise UserError(f"{origin}: {error}") from None
         problems.append(problem)
-    if not problems:
-        raise UserError(f"{path} holds no problems")
     return problems
 
 
@@ -61,41 +76,13 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     return f"{len(problems)} rows, sha256 {digest.hexdigest()[:16]}"
 
 
-def _rows(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    if text.lstrip().startswith("["):
-        for number, row in enumerate(_parse(text, path, first_line=1), 1):
-            yield f"{path}, row {number}", row
-        return
-    # Not splitlines(), which also cuts at separators that JSON allows inside a string.
-    for number, content in enumerate(text.split("\n"), 1):
-        if content.strip():
-            yield f"{path}, line {number}", _parse(content, path, first_line=number)
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column "
-            f"{error.colno}). Expected one array of objects, or one object a line."
-        ) from None
-
-
-def _problem(index: int, origin: str, row: Any) -> Problem:
-    if not isinstance(row, dict):
-        raise ValueError(f"expected an object with a `question`, got {row!r:.60}")
-    if "question" not in row:
+def _problem(index: int, origin: str, row: Row, layout: Layout) -> Problem:
+    if (asked := layout.question(row)) is None:
         raise ValueError(f"no `question` (it has {_names(row)})")
-    question = _text(row["question"], "`question`")
-    steps, answer = _steps(row.get("steps")), _answer(row.get("answer"))
+    question = _text(_chat(asked) if isinstance(asked, list) else asked, "`question`")
+    steps, answer = _steps(layout.steps(row)), _answer(layout.answer(row))
+    if (size := sum(map(len, (question, answer or "", *(steps or ()))))) > LONGEST_ROW:
+        raise ValueError(f"has {size:,} characters, and the limit is {LONGEST_ROW:,}")
     if answer is not None and _GSM8K_MARK in answer:
         working, _, answer = answer.rpartition(_GSM8K_MARK)
         answer = _text(answer, f"the answer after {_GSM8K_MARK}")
@@ -107,12 +94,36 @@ def _problem(index: int, origin: str, row: Any) -> Problem:
     return Problem(index, question, steps, answer, origin, columns)
 
 
+def _chat(messages: list[Any]) -> str:
+    """verl's prompts. A system message becomes the start of the question."""
+    roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
+    if roles not in (["user"], ["system", "user"]):
+        raise ValueError(
+            "the question should be text, or one user message after an optional system message; "
+            f"got {messages!r:.60}"
+        )
+    return "\n\n".join(_text(message.get("content"), "a message") for message in messages)
+
+
 def _steps(value: Any) -> tuple[str, ...] | None:
     if value is None:
         return None
+    if isinstance(value, str):
+        value = _steps_in_cell(value.strip())
     if not isinstance(value, list):
         raise ValueError(f"`steps` should be a list of texts, got {value!r:.60}")
     return tuple(_text(step, f"step {number}") for number, step in enumerate(value, 1))
+
+
+def _steps_in_cell(text: str) -> Any:
+    """A list as JSON or pandas writes it, <<...>> marks in a row, or a step on each line."""
+    if not text.startswith("["):
+        is_marks = not _GSM8K_STEP.sub("", text).strip()
+        return _GSM8K_STEP.findall(text) if is_marks else list(filter(str.strip, text.split("\n")))
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return text
 
 
 def _answer(value: Any) -> str | None:
@@ -120,7 +131,7 @@ def _answer(value: Any) -> str | None:
         return str(value)
     if isinstance(value, float) and math.isfinite(value):
         return f"{Decimal(repr(value)).normalize():f}"
-    return None if value is None else _text(value, "`answer`")
+    return None if value in (None, "") else _text(value, "`answer`")
 
 
 def _text(value: Any, name: str) -> str:
@@ -134,4 +145,6 @@ def _text(value: Any, name: str) -> str:
 
 
 def _names(row: dict[str, Any]) -> str:
-    return ", ".join(f"`{key}`" for key, value in row.items() if value is not None) or "nothing"
+    return (
+        ", ".join(f"`{key}`" for key, value in row.items() if value not in (None, "")) or "nothing"
+    )

@@ -3,6 +3,7 @@
 checkpoint.json   format, library versions, the run's state, and each file's size and checksum
 zero/, latest     DeepSpeed's checkpoint of the trained parts, and pieces.json, a map of it
 frozen/           configurations, tokenizers and a frozen explainer, hard-linked between saves
+frozen/start/     the starting weights, where LoRA or a KL penalty needs them
 
 Linked files are damaged together, so the run keeps a spare of frozen/ that shares none with them.
 """
@@ -23,9 +24,10 @@ if TYPE_CHECKING:
     from ds_latent.engine.world import World
     from ds_latent.engine.zero import Engine
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "checkpoint.json"
 FROZEN = "frozen"
+START = "start"
 
 Seals = dict[str, list[int]]
 """Each file's size and CRC-32, by its path in the checkpoint."""

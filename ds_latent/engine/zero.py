@@ -55,7 +55,9 @@ class Engine:
     ) -> None:
         deepspeed = _import_deepspeed()
         self._world, self._gather = world, config.engine.gather_for_decoding
-        self.module = _Parts(parts).requires_grad_(trainable)
+        self.module = _Parts(parts)
+        if not trainable:
+            self.module.requires_grad_(False)
         settings = zero_config(config, precision, trainable, world.size)
         self.stage: int = settings["zero_optimization"]["stage"]
         # Pooling keeps whole weights and activations, which these two exist to drop.
@@ -68,7 +70,7 @@ class Engine:
         self._adam = None
         if trainable:
             self._adam = torch.optim.AdamW(
-                self.module.parameters(), 0.0, weight_decay=config.train.weight_decay, fused=True
+                self._weights().values(), 0.0, weight_decay=config.train.weight_decay, fused=True
             )
         try:
             if self.stage == 3:
@@ -105,7 +107,7 @@ class Engine:
             group["lr"] = lr
         if self.stage == 0:
             # As on flat ZeRO partitions, a weight that nothing used has a zero gradient.
-            for weight in self.module.parameters():
+            for weight in self._weights().values():
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         self._engine.step()
         norm = float(self._engine.get_global_grad_norm())
@@ -135,7 +137,7 @@ class Engine:
 
     def save(self, folder: Path) -> None:
         """Write DeepSpeed's own checkpoint, and a map of which rank's file holds what."""
-        self._engine.save_checkpoint(str(folder), TAG)
+        self._engine.save_checkpoint(str(folder), TAG, exclude_frozen_parameters=True)
         pieces = self._world.gather(self._pieces())
         shapes = {name: getattr(w, "ds_shape", w.shape) for name, w in self._weights().items()}
         if self._world.is_first:
@@ -172,7 +174,8 @@ class Engine:
         self._engine.destroy()
 
     def _weights(self) -> dict[str, Any]:
-        return dict(self.module.named_parameters())
+        """Those that are trained."""
+        return {name: w for name, w in self.module.named_parameters() if w.requires_grad}
 
     def _masters(self) -> list[Tensor]:
         """The fp32 tensors that AdamW updates on this rank."""

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ds_latent.config import CHAT, Config
 from ds_latent.errors import UserError, first_line
+from ds_latent.files import short_name
 from ds_latent.model.pins import locate
 from ds_latent.model.settings import Grammar, ModelSettings
 from ds_latent.model.text import END_LATENT, LATENT_TOKENS, Codec
@@ -76,7 +77,8 @@ class Blueprint:
         codec.tokenizer.add_tokens(LATENT_TOKENS, special_tokens=True)
         # Some models have spare rows already.
         codec.config.vocab_size = max(codec.config.vocab_size, len(codec.tokenizer))
-        return Blueprint(ModelSettings(), codec, read_codec(explainer) if explainer else None)
+        settings = ModelSettings(base_model=short_name(policy))
+        return Blueprint(settings, codec, read_codec(explainer) if explainer else None)
 
     def configured(self, config: Config) -> "Blueprint":
         """With the latent and prompt settings that the config gives."""

@@ -34,8 +34,11 @@ def decode(
     requests: Sequence[Request],
     temperature: float | None,
     any_rank: AnyRank = bool,
-) -> list[tuple[Path, Trace]]:
-    """Without a temperature, take the mean latent and the likeliest stop and token."""
+) -> list[tuple[Path, Trace, float | None]]:
+    """Without a temperature, take the mean latent and the likeliest stop and token.
+
+    The number is the mean standard deviation of a rollout's latents.
+    """
     prompt_ids, prompt_lengths = pack([request.prompt for request in requests])
     keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
@@ -83,6 +86,7 @@ class _Actions:
         floats = partial(torch.zeros, len(keys), device=self.device)
         self.latents = floats(grammar.max_latents, policy.width)
         self.latent_log_probs = floats(grammar.max_latents)
+        self.deviations = floats(grammar.max_latents)
         self.stop_log_probs = floats(grammar.max_thoughts)
         self.token_log_probs = floats(grammar.max_tokens)
         self.tokens = keys.new_zeros(len(keys), grammar.max_tokens)
@@ -98,6 +102,7 @@ class _Actions:
             latents = gaussian.sample(latent_noise(keys, slot, self.policy.width))
         self.latents[at, slot] = latents
         self.latent_log_probs[at, slot] = gaussian.log_prob(latents)
+        self.deviations[at, slot] = (gaussian.log_variance / 2).exp().mean(-1)
         stoppers = rows[:0]
         thought, within = divmod(slot, self.grammar.per_thought)
         if within == 0:
@@ -121,14 +126,15 @@ class _Actions:
         going = ~torch.isin(tokens, self.eos) & (written + 1 < self.grammar.max_tokens)
         return rows[going], tokens[going]
 
-    def results(self, requests: Sequence[Request]) -> list[tuple[Path, Trace]]:
+    def results(self, requests: Sequence[Request]) -> list[tuple[Path, Trace, float | None]]:
         tokens, n_tokens = self.tokens.tolist(), self.n_tokens.tolist()
         n_latents = self.n_latents.tolist()
-        latents, latent_log_probs, stop_log_probs, token_log_probs = (
+        latents, latent_log_probs, deviations, stop_log_probs, token_log_probs = (
             record.cpu().numpy()
             for record in (
                 self.latents,
                 self.latent_log_probs,
+                self.deviations,
                 self.stop_log_probs,
                 self.token_log_probs,
             )
@@ -145,5 +151,6 @@ class _Actions:
                 stop_log_probs[row, : thoughts + 1],
                 token_log_probs[row, :length],
             )
-            results.append((path, trace))
+            noise = float(deviations[row, : n_latents[row]].mean()) if thoughts else None
+            results.append((path, trace, noise))
         return results

@@ -1,7 +1,7 @@
 """The model folder: JSON and safetensors only.
 
 ds_latent.json    format, library versions, ModelSettings
-policy/           a Hugging Face model and tokenizer; heads.safetensors has the two heads
+policy/           a Hugging Face model and tokenizer; heads.safetensors has the two heads, if any
 explainer/        the same, optional; heads.safetensors has the projection, if there is one
 """
 
@@ -11,18 +11,19 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ds_latent import files
-from ds_latent.errors import UserError
+from ds_latent.errors import UserError, first_line
 from ds_latent.model.blueprint import EXPLAINER, POLICY, Blueprint, loading
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.policy import Policy
 from ds_latent.model.settings import ModelSettings
 from ds_latent.model.weights import HEADS, LM_PREFIX, heads_of, load_heads, load_lm
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "ds_latent.json"
 
 
@@ -39,6 +40,20 @@ def refuse_run_folder(folder: Path) -> None:
         )
 
 
+def fetch(source: Path) -> Path:
+    """`source` itself, or the hub's model folder of that name."""
+    if not files.may_be_hub_name(name := str(source)):
+        return source
+    try:
+        # The manifest first, so that some other model is not downloaded in vain.
+        hf_hub_download(name, MANIFEST)
+        return Path(snapshot_download(name))
+    except Exception as error:
+        raise UserError(
+            f"{name} is no folder here, and no ds-latent model on the hub: {first_line(error)}"
+        ) from None
+
+
 def read_blueprint(folder: Path) -> Blueprint:
     if not is_model_folder(folder):
         refuse_run_folder(folder)
@@ -49,8 +64,8 @@ def read_blueprint(folder: Path) -> Blueprint:
     return Blueprint.read(folder, settings)
 
 
-def read_policy(folder: Path) -> Policy:
-    policy = Policy(load_lm(folder / POLICY))
+def read_policy(folder: Path, heads: bool) -> Policy:
+    policy = Policy(load_lm(folder / POLICY), heads)
     load_heads(policy, folder / POLICY)
     return policy.eval()
 
@@ -63,14 +78,18 @@ def read_explainer(folder: Path, latent_width: int) -> Explainer:
 
 def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
     """Write a policy's or an explainer's weights into its subfolder."""
-    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
     heads = heads_of(weights)
     lm = {name.removeprefix(LM_PREFIX): t for name, t in weights.items() if name not in heads}
     for name, content in (("model.safetensors", lm), (HEADS, heads)):
         if content:
-            save_file(content, folder / name, metadata={"format": "pt"})
-            # safetensors makes its files private, whatever the umask.
-            shutil.copymode(folder / "config.json", folder / name)
+            save_weights(content, folder / name, like=folder / "config.json")
+
+
+def save_weights(weights: dict[str, Tensor], file: Path, like: Path) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    save_file(on_host, file, metadata={"format": "pt"})
+    # safetensors makes its files private, whatever the umask.
+    shutil.copymode(like, file)
 
 
 @contextmanager

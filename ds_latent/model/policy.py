@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -10,6 +11,9 @@ from ds_latent.model.indices import send
 from ds_latent.model.linear import tune_linear_layers
 
 STOP = 1
+NEVER = -1e4
+"""A logit that is never chosen."""
+_NO_NOISE = -80.0
 
 
 class Gaussian(NamedTuple):
@@ -28,6 +32,11 @@ class Gaussian(NamedTuple):
     def kl_to_standard(self) -> Tensor:
         """The mean over dimensions."""
         return 0.5 * (self.mean.square() + self.log_variance.exp() - 1 - self.log_variance).mean(-1)
+
+    def kl_to(self, other: "Gaussian") -> Tensor:
+        """The mean over dimensions."""
+        mean = (self.mean - other.mean) * (-other.log_variance / 2).exp()
+        return Gaussian(mean, self.log_variance - other.log_variance).kl_to_standard()
 
 
 class LatentHead(nn.Module):
@@ -53,13 +62,27 @@ class StopHead(nn.Module):
         return self.fc(latents).float()
 
 
+class HiddenState(nn.Module):
+    """Coconut's latent: the hidden state, with noise too small for fp32 to add."""
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden.float(), torch.full_like(hidden, _NO_NOISE, dtype=torch.float32)
+
+
+class NeverStop(nn.Module):
+    def forward(self, latents: Tensor) -> Tensor:
+        logits = latents.new_zeros(len(latents), 2, dtype=torch.float32)
+        logits[:, STOP] = NEVER
+        return logits
+
+
 class Policy(nn.Module):
-    def __init__(self, lm: PreTrainedModel) -> None:
+    def __init__(self, lm: PreTrainedModel, heads: bool) -> None:
         super().__init__()
         self.width = width_of(lm)
         self.lm = lm
-        self.latent_head = LatentHead(self.width)
-        self.stop_head = StopHead(self.width)
+        self.latent_head = LatentHead(self.width) if heads else HiddenState()
+        self.stop_head = StopHead(self.width) if heads else NeverStop()
         tune_linear_layers(self.latent_head)
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Read a checkpoint of the published ATP-Latent code: one flat state dict."""
+"""Read a checkpoint of the published ATP-Latent, SIM-CoT or Coconut code: one flat state dict."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,6 @@ from ds_latent.model.blueprint import Blueprint
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
-from ds_latent.model.settings import ModelSettings
 from ds_latent.model.weights import assign_weights, blank_lm
 
 _POLICY_LM, _EXPLAINER_LM = "base_causallm.", "expainable_llm."  # sic
@@ -20,25 +19,23 @@ _POLICY_PREFIXES = {"lm.": _POLICY_LM, "latent_head.": "latent_head.", "stop_hea
 _TABLE = "embedding.weight"
 
 
-def import_published(file: Path, base: str, per_thought: int, max_thoughts: int) -> LatentReasoner:
+def import_published(
+    file: Path, base: str, per_thought: int, max_thoughts: int | None
+) -> LatentReasoner:
     state = load_tensors(file)
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise UserError(f"{file} is not a flat state dict of tensors")
-    settings = ModelSettings(per_thought, max_thoughts, stage=max_thoughts)
-    blueprint = replace(Blueprint.of_language_models(base, base), settings=settings)
-    assert blueprint.explainer
-    # The published code cuts spare rows off the policy's table.
-    blueprint.policy.config.vocab_size = len(blueprint.policy.tokenizer)
-    # Its explainer reads the policy's table and writes through a head of its own.
-    blueprint.explainer.config.tie_word_embeddings = False
-    policy = Policy(blank_lm(blueprint.policy))
-    explainer = Explainer(blank_lm(blueprint.explainer), policy.width)
+    blueprint = _blueprint(state, base, per_thought, max_thoughts)
+    policy = Policy(blank_lm(blueprint.policy), blueprint.settings.heads)
+    codec = blueprint.explainer
+    explainer = Explainer(blank_lm(codec), policy.width) if codec else None
 
     policy_keys = _published_keys(policy, _POLICY_PREFIXES)
-    explainer_keys = _published_keys(explainer, {"lm.": _EXPLAINER_LM})
     shapes = {_TABLE: policy.lm.get_input_embeddings().weight.shape}
-    for part, keys in ((policy, policy_keys), (explainer, explainer_keys)):
-        shapes |= {keys[name]: tensor.shape for name, tensor in part.state_dict().items()}
+    shapes |= {policy_keys[name]: t.shape for name, t in policy.state_dict().items()}
+    if explainer:
+        explainer_keys = _published_keys(explainer, {"lm.": _EXPLAINER_LM})
+        shapes |= {explainer_keys[name]: t.shape for name, t in explainer.state_dict().items()}
     _require_layout(state, shapes, f"{file} does not fit --base {base}")
 
     assign_weights(policy, {name: state[key].float() for name, key in policy_keys.items()})
@@ -49,11 +46,34 @@ def import_published(file: Path, base: str, per_thought: int, max_thoughts: int)
     if not torch.equal(table, state[_TABLE].float()):
         raise UserError(f"{file}: {_TABLE} differs from the policy's input table")
 
-    assign_weights(explainer, {name: state[key].float() for name, key in explainer_keys.items()})
-    own_table = explainer.lm.get_input_embeddings().weight
-    shared_rows = min(len(own_table), len(table))
-    own_table.data = torch.cat([table[:shared_rows], own_table.data[shared_rows:]])
+    if explainer:
+        assign_weights(explainer, {name: state[k].float() for name, k in explainer_keys.items()})
+        own_table = explainer.lm.get_input_embeddings().weight
+        shared_rows = min(len(own_table), len(table))
+        own_table.data = torch.cat([table[:shared_rows], own_table.data[shared_rows:]])
     return LatentReasoner(blueprint, policy, explainer)
+
+
+def _blueprint(
+    state: dict[str, Tensor], base: str, per_thought: int, max_thoughts: int | None
+) -> Blueprint:
+    """Coconut has the policy alone, SIM-CoT adds the explainer, and ATP-Latent the heads."""
+    heads = any(key.startswith(("latent_head.", "end_head.")) for key in state)
+    explains = any(key.startswith(_EXPLAINER_LM) for key in state)
+    if not heads and max_thoughts is None:
+        raise UserError(
+            "this model has no stop head, so it always thinks as long as it was last trained to. "
+            "Give that stage, its max_latent_stage, as --max-thoughts."
+        )
+    blueprint = Blueprint.of_language_models(base, base if explains else None)
+    # The published code cuts spare rows off the policy's table.
+    blueprint.policy.config.vocab_size = len(blueprint.policy.tokenizer)
+    if blueprint.explainer:
+        # It reads the policy's table and writes through a head of its own.
+        blueprint.explainer.config.tie_word_embeddings = False
+    cap = max_thoughts or blueprint.settings.max_thoughts
+    settings = replace(blueprint.settings, per_thought=per_thought, max_thoughts=cap, heads=heads)
+    return replace(blueprint, settings=settings).at_stage(cap)
 
 
 def _published_keys(part: nn.Module, prefixes: dict[str, str]) -> dict[str, str]:

@@ -33,6 +33,8 @@ class Generation:
     n_latents: int
     path: Path = field(repr=False)
     trace: Trace | None = field(repr=False, compare=False)
+    latent_noise: float | None = None
+    """The mean standard deviation that the latent head gave its latents."""
     thoughts: list[str] | None = None
     """Each thought as the explainer reads it; None where they were not decoded."""
     truncated_thoughts: int = 0
@@ -65,10 +67,10 @@ class LatentReasoner(nn.Module):
     def from_pretrained(
         cls, folder: str | PathLike[str], device: str | torch.device | None = None
     ) -> Self:
-        """Load a model folder in fp32, by default onto a GPU where there is one."""
-        folder = FilePath(folder)
+        """Load a model folder or a hub name in fp32, by default onto a GPU if there is one."""
+        folder = model_folder.fetch(FilePath(folder))
         blueprint = model_folder.read_blueprint(folder)
-        policy = model_folder.read_policy(folder)
+        policy = model_folder.read_policy(folder, blueprint.settings.heads)
         explainer = (
             model_folder.read_explainer(folder, policy.width) if blueprint.explainer else None
         )
@@ -88,8 +90,9 @@ class LatentReasoner(nn.Module):
         explain: bool = True,
         temperature: float | None = None,
         seed: int = 0,
+        samples: int = 1,
     ) -> list[Generation]:
-        """One generation for each question. Without a temperature, nothing is sampled."""
+        """`samples` generations for each question. Without a temperature, nothing is sampled."""
         questions = [questions] if isinstance(questions, str) else questions
         names = [f"question {number}" for number in range(1, len(questions) + 1)]
         for name, question in zip(names, questions, strict=True):
@@ -99,7 +102,10 @@ class LatentReasoner(nn.Module):
             raise UserError(f"the temperature should be above 0, not {temperature}")
         prompts = self.blueprint.prompts([question.strip() for question in questions])
         self.blueprint.check_fit(names, [len(p) + self.blueprint.rollout_length for p in prompts])
-        requests = [Request(i, p, [noise_key(seed, 0, i, 0)]) for i, p in enumerate(prompts)]
+        requests = [
+            Request(place, prompt, [noise_key(seed, 0, place, n) for n in range(samples)])
+            for place, prompt in enumerate(prompts)
+        ]
         generations = self.roll_out(requests, temperature)
         if explain and self.explainer:
             self.explain(generations)
@@ -119,9 +125,10 @@ class LatentReasoner(nn.Module):
                 n_latents=path.n_thoughts * grammar.per_thought,
                 path=path,
                 trace=trace,
+                latent_noise=noise,
             )
             for part in _parts(requests, max(sizes, default=1), self.token_budget, any_rank)
-            for path, trace in decode(self.policy, grammar, part, temperature, any_rank)
+            for path, trace, noise in decode(self.policy, grammar, part, temperature, any_rank)
         ]
 
     def explain(self, generations: Sequence[Generation], any_rank: AnyRank = bool) -> None:

@@ -32,6 +32,11 @@ class Replay:
     token_path: Tensor
     token_log_probs: Tensor
 
+    @property
+    def choice_path(self) -> Tensor:
+        """For the stop decisions, then for the tokens."""
+        return torch.cat([self.latent_path[self.is_asked], self.token_path])
+
 
 def replay(
     policy: Policy,

@@ -11,7 +11,7 @@ class ModelSettings:
     """Stored in the model folder."""
 
     per_thought: PositiveInt = 2
-    max_thoughts: PositiveInt = 10
+    max_thoughts: NonNegativeInt = 10
     stage: NonNegativeInt = 10
     """The curriculum stage reached. Decoding stops thinking there."""
     template: str = "{question}\n"
@@ -19,6 +19,10 @@ class ModelSettings:
     """The template is a rendered chat template, which brings its own special tokens."""
     max_answer_tokens: PositiveInt = 128
     max_explanation_tokens: PositiveInt = 16
+    heads: bool = True
+    """Without them, a latent is the hidden state itself and every rollout has `stage` thoughts."""
+    base_model: str | None = None
+    """The name of the LM that training began with."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ds_latent.model.attention import ATTENTION, computes_own_logits
 from ds_latent.model.blueprint import loading
 from ds_latent.model.linear import tune_linear_layers
 from ds_latent.model.pins import locate
-from ds_latent.model.policy import Policy
+from ds_latent.model.policy import LatentHead, Policy
 from ds_latent.model.text import LATENT_TOKENS, Codec
 
 HEADS = "heads.safetensors"
@@ -68,15 +68,16 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def new_policy(source: str, codec: Codec, initial_log_variance: float) -> Policy:
+def new_policy(source: str, codec: Codec, heads: bool, initial_log_variance: float) -> Policy:
     """A pretrained LM with the latent tokens and new heads."""
     lm = load_lm(source)
     lm.resize_token_embeddings(codec.config.vocab_size, mean_resizing=False)
     opening = codec.tokenizer.encode("<<", add_special_tokens=False)
     for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
         table[[codec.token_id(token) for token in LATENT_TOKENS]] = table[opening].mean(0)
-    policy = Policy(lm)
-    policy.latent_head.log_var.bias.fill_(initial_log_variance)
+    policy = Policy(lm, heads)
+    if isinstance(policy.latent_head, LatentHead):
+        policy.latent_head.log_var.bias.fill_(initial_log_variance)
     return policy.eval()
 
 

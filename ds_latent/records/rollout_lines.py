@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ds_latent.records.averages import mean
+from ds_latent.records.averages import mean, share
 
 if TYPE_CHECKING:
     from ds_latent.training.rollout import Rollout
@@ -23,6 +23,7 @@ _FIELDS: dict[str, Callable[["Rollout"], Any]] = {
     "accuracy": lambda r: r.reward.grade.accuracy,
     "format": lambda r: r.reward.grade.format,
     "coherence": lambda r: r.reward.grade.coherence,
+    "true_equations": lambda r: r.reward.grade.true_equations,
     "thoughts": lambda r: r.generation.thoughts,
     "n_latents": lambda r: r.generation.n_latents,
     "rollout_rank": lambda r: r.rollout_rank,
@@ -38,19 +39,22 @@ def rollout_line(rollout: "Rollout") -> dict[str, Any]:
 def rollout_metrics(rollouts: Sequence["Rollout"]) -> dict[str, float | None]:
     grades, generations = [r.reward.grade for r in rollouts], [r.generation for r in rollouts]
     groups = (group for _, group in groupby(rollouts, key=lambda r: r.place))
-    decoded = sum(len(g.thoughts or ()) for g in generations)
     metrics = {
         "reward": mean(r.reward.score for r in rollouts),
         "accuracy": mean(grade.accuracy for grade in grades),
         "format": mean(grade.format for grade in grades),
         "coherence": mean(grade.coherence for grade in grades),
+        "true_equations": share((g.n_true for g in grades), (g.n_equations for g in grades)),
+        "timed_out": mean(grade.timed_out for grade in grades),
         "tied_groups": mean(not any(r.advantage for r in group) for group in groups),
         "n_thoughts": mean(g.n_thoughts for g in generations),
         "n_tokens": mean(len(g.tokens) for g in generations),
         "truncated": mean(g.truncated for g in generations),
-        "truncated_explanations": (
-            sum(g.truncated_thoughts for g in generations) / decoded if decoded else None
+        "truncated_explanations": share(
+            (g.truncated_thoughts for g in generations),
+            (len(g.thoughts or ()) for g in generations),
         ),
+        "latent_noise": mean(g.latent_noise for g in generations),
         "explain_logprob": mean(g.explain_logprob for g in generations),
     }
     for key in sorted({key for r in rollouts for key in r.reward.extras}):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ds_latent.rewards.answers import answers_match
 from ds_latent.rewards.quantities import UNSIGNED, Quantity, parse_quantity
@@ -35,11 +36,18 @@ def _is_used(thought: _Thought, later: list[_Thought], answer: str) -> bool:
     return any(Quantity(thought.value.value) in other.operands for other in later)
 
 
+def equations_in(thought: str) -> list[tuple[str, str]]:
+    """Each one's left side and result."""
+    equations = _BRACKETED.findall(thought) if "<<" in thought else thought.splitlines()
+    sides = (equation.rpartition("=") for equation in equations if "=" in equation)
+    return [(left, right.strip().removesuffix(".")) for left, _, right in sides]
+
+
+@lru_cache(maxsize=4096)  # A group's rollouts share most of their thoughts.
 def _parse(thought: str) -> _Thought:
     """A thought may hold several equations; its result is that of the last."""
-    equations = _BRACKETED.findall(thought) if "<<" in thought else thought.splitlines()
-    sides = [equation.rpartition("=") for equation in equations if "=" in equation]
-    lefts = ["".join(left.split()).replace("\N{MINUS SIGN}", "-") for left, _, _ in sides]
+    sides = equations_in(thought)
+    lefts = ["".join(left.split()).replace("\N{MINUS SIGN}", "-") for left, _ in sides]
     operands = frozenset(parse_quantity(n) for left in lefts for n in _OPERAND.findall(left))
-    result = sides[-1][2].strip().removesuffix(".") if sides else ""
+    result = sides[-1][1] if sides else ""
     return _Thought("".join(thought.split()), operands, result, parse_quantity(result))

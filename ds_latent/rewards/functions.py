@@ -30,15 +30,13 @@ class Result:
 class RewardFunction:
     def __init__(self, config: RewardFunctionConfig, columns: Collection[str]) -> None:
         self.source, self.weight = config.name, config.weight
-        location, _, self.name = config.name.rpartition(":")
-        try:
-            self._function: Callable[..., Any] = getattr(_import(location), self.name)
-            signature = inspect.signature(self._function)
-        except (Exception, SystemExit) as error:
-            raise self.error(f"cannot be loaded: {type(error).__name__}: {error}") from None
+        self.name = config.name.rpartition(":")[2]
+        self._function = load_function(config.name, self.error)
+        signature = inspect.signature(self._function)
         takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         offered = [*ARGUMENTS, *columns]
         self.arguments = [name for name in offered if takes_all or name in signature.parameters]
+        self.reads_thoughts = "thoughts" in self.arguments
         if hidden := set(columns) & set(ARGUMENTS):
             raise self.error(f"gets `{min(hidden)}` from the trainer: rename that data column")
         try:
@@ -52,9 +50,7 @@ class RewardFunction:
             # A copy, so that a function that edits its arguments changes no record.
             returned = self._function(**_plain({name: lists[name] for name in self.arguments}))
         except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{frame.filename}, line {frame.lineno}"
-            raise self.error(f"raised {type(error).__name__}: {error} ({where})") from None
+            raise self.error(describe_raised(error)) from None
         try:
             results = _plain(returned)
         except (TypeError, ValueError) as error:
@@ -79,6 +75,22 @@ class RewardFunction:
         # Strict JSON has no NaN or infinity; an extra that is one becomes null.
         extras = json.loads(json.dumps(extras), parse_constant=lambda _: None)
         return Result(None if score is None else float(score), extras)
+
+
+def load_function(name: str, error: Callable[[str], UserError]) -> Callable[..., Any]:
+    location, _, attribute = name.rpartition(":")
+    if not location:
+        raise error("should be `file.py:name` or `module:name`")
+    try:
+        inspect.signature(function := getattr(_import(location), attribute))
+    except (Exception, SystemExit) as cause:
+        raise error(f"cannot be loaded: {type(cause).__name__}: {cause}") from None
+    return function
+
+
+def describe_raised(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
 
 def _plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 
 UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _LONGEST = 200
@@ -44,6 +45,7 @@ class Quantity:
         return self.value / 100 if self.percent else self.value
 
 
+@lru_cache(maxsize=4096)
 def parse_quantity(text: str) -> Quantity | None:
     text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
     found = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST else None

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 from ds_latent.config import RewardConfig
 from ds_latent.data.problems import Problem
 from ds_latent.errors import UserError
-from ds_latent.rewards.answers import answers_match, extract_answer, is_well_formed
-from ds_latent.rewards.equations import coherence
 from ds_latent.rewards.functions import RewardFunction
+from ds_latent.rewards.grading import Grade, Grader
+
+_BUILT_IN = ("accuracy", "format", "coherence", "true_equations")
 
 
 class Completion(Protocol):
@@ -18,33 +19,23 @@ class Completion(Protocol):
     @property
     def tokens(self) -> list[int]: ...
     @property
+    def n_thoughts(self) -> int: ...
+    @property
     def thoughts(self) -> list[str] | None: ...
-
-
-@dataclass(frozen=True)
-class Grade:
-    accuracy: float | None
-    """None without a gold answer."""
-    format: float
-    coherence: float | None
-    """None where the thoughts were not decoded."""
 
 
 @dataclass
 class Reward:
     score: float
+    from_thoughts: float
+    """The part of it that comes from rewards that read thoughts."""
     grade: Grade
     extras: dict[str, Any] = field(default_factory=dict)
     """Each function's own score, under reward/<name>, and its extras."""
 
-
-def grade(gold: str | None, output: str, thoughts: Sequence[str] | None) -> Grade:
-    answer = extract_answer(output) or ""
-    return Grade(
-        accuracy=None if gold is None else float(answers_match(gold, answer)),
-        format=float(is_well_formed(output)),
-        coherence=None if thoughts is None else coherence(thoughts, answer),
-    )
+    @property
+    def parts(self) -> dict[str, Any]:
+        return {name: getattr(self.grade, name) for name in _BUILT_IN} | self.extras
 
 
 class Scorer:
@@ -53,6 +44,7 @@ class Scorer:
     ) -> None:
         """`reserved` are the keys that no extra may take."""
         self._weights, self._reserved = weights, reserved
+        self._grade = Grader(weights.matcher)
         self._columns = sorted({name for problem in problems for name in problem.columns})
         self._functions = [RewardFunction(config, self._columns) for config in weights.functions]
         names = [function.name for function in self._functions]
@@ -63,20 +55,30 @@ class Scorer:
 
     @property
     def reads_thoughts(self) -> bool:
-        return bool(self._weights.coherence) or any(
-            "thoughts" in function.arguments for function in self._functions
-        )
+        built_in = self._weights.coherence or self._weights.true_equations
+        return bool(built_in) or any(function.reads_thoughts for function in self._functions)
 
     @property
     def formula(self) -> str:
         weights = self._weights
+        if_right = " * accuracy" if weights.accuracy else ""
         terms = [
             (weights.accuracy, "accuracy"),
             (weights.format, "format"),
-            (weights.coherence, "coherence * accuracy" if weights.accuracy else "coherence"),
+            (weights.coherence, f"coherence{if_right}"),
+            (weights.true_equations, f"true_equations{if_right}"),
+            (-weights.thought_penalty, f"n_thoughts{if_right}"),
             *((function.weight, function.name) for function in self._functions),
         ]
-        return " + ".join(f"{weight:g} * {name}" for weight, name in terms if weight)
+        formula = " + ".join(f"{weight:g} * {name}" for weight, name in terms if weight)
+        return formula.replace("+ -", "- ")
+
+    @property
+    def parts(self) -> list[str]:
+        """The keys of `Reward.parts` that have a weight."""
+        weights = {name: getattr(self._weights, name) for name in _BUILT_IN}
+        weights |= {f"reward/{function.name}": function.weight for function in self._functions}
+        return [name for name, weight in weights.items() if weight]
 
     def __call__(self, rollouts: Sequence[tuple[Problem, Completion]]) -> list[Reward]:
         """Score whole groups."""
@@ -99,20 +101,20 @@ class Scorer:
                 raise function.error(f"returned the extra `{min(clash)}`, a key already in use")
             taken |= keys
             for reward, result in zip(rewards, results, strict=True):
-                reward.score += function.weight * (result.score or 0.0)
+                earned = function.weight * (result.score or 0.0)
+                reward.score += earned
+                reward.from_thoughts += earned * function.reads_thoughts
                 reward.extras |= {f"reward/{function.name}": result.score, **result.extras}
         return rewards
 
     def _built_in(self, problem: Problem, completion: Completion) -> Reward:
-        weights, parts = (
-            self._weights,
-            grade(problem.answer, completion.output, completion.thoughts),
-        )
-        accuracy = parts.accuracy or 0.0
-        earned_coherence = (parts.coherence or 0.0) * (accuracy if weights.accuracy else 1.0)
-        score = (
-            weights.accuracy * accuracy
-            + weights.format * parts.format
-            + weights.coherence * earned_coherence
-        )
-        return Reward(score, parts)
+        weights = self._weights
+        grade = self._grade(problem.answer, completion.output, completion.thoughts)
+        accuracy = grade.accuracy or 0.0
+        # How a rollout thinks matters only if it is right, so a wrong one gains nothing by haste.
+        if_right = accuracy if weights.accuracy else 1.0
+        read = weights.coherence * (grade.coherence or 0.0)
+        read += weights.true_equations * (grade.true_equations or 0.0)
+        score = weights.accuracy * accuracy + weights.format * grade.format
+        score += (read - weights.thought_penalty * completion.n_thoughts) * if_right
+        return Reward(score, read * if_right, grade)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 
 from ds_latent.data.problems import Problem
 from ds_latent.engine.balance import Load
 from ds_latent.model.blueprint import Blueprint
 from ds_latent.model.noise import noise_key
 from ds_latent.model.paths import Path
+from ds_latent.model.settings import ModelSettings
 from ds_latent.rewards.answers import ANSWER_MARK
 
 
@@ -16,7 +17,7 @@ from ds_latent.rewards.answers import ANSWER_MARK
 class Example:
     path: Path
     explanations: list[list[int]]
-    """The explainer's target for each thought."""
+    """The explainer's target for each thought; none without an explainer."""
 
     def load(self, per_thought: int) -> Load:
         load = self.path.load(per_thought)
@@ -28,19 +29,23 @@ def text_after_thoughts(steps: Sequence[str], answer: str | None) -> str:
     return "".join(f"{step}\n" for step in steps) + f"{ANSWER_MARK} {answer}"
 
 
-def divide_steps(steps: Sequence[str], stage: int, cap: int) -> tuple[list[str], list[str]]:
+def divide_steps(steps: Sequence[str], settings: ModelSettings) -> tuple[list[str], list[str]]:
     """The steps that thoughts stand for, and those left as text."""
-    if stage == cap and len(steps) > cap:
-        return [*steps[: cap - 1], "\n".join(steps[cap - 1 :])], []
-    return list(steps[:stage]), list(steps[stage:])
+    stage = settings.stage
+    thoughts, left = list(steps[:stage]), list(steps[stage:])
+    if stage == settings.max_thoughts:
+        thoughts[-1:] = ["\n".join([last, *left]) for last in thoughts[-1:]]
+        left = []
+    if not settings.heads:
+        # Nothing can stop the thinking, so spare thoughts stand for no text.
+        thoughts += [""] * (stage - len(thoughts))
+    return thoughts, left
 
 
 def make_examples(
     problems: Sequence[Problem], blueprint: Blueprint, seed: int, step: int
 ) -> list[Example]:
-    assert blueprint.explainer
-    settings = blueprint.settings
-    divided = [divide_steps(p.steps or (), settings.stage, settings.max_thoughts) for p in problems]
+    divided = [divide_steps(problem.steps or (), blueprint.settings) for problem in problems]
     prompts = blueprint.prompts([problem.question for problem in problems])
     texts = blueprint.policy.encode_targets(
         [
@@ -49,13 +54,14 @@ def make_examples(
         ]
     )
     thought_texts = list(chain.from_iterable(thoughts for thoughts, _ in divided))
-    explanations = iter(blueprint.explainer.encode_targets(thought_texts))
+    codec = blueprint.explainer
+    explanations = iter(codec.encode_targets(thought_texts) if codec else [])
     return [
         Example(
             Path(
                 place, prompts[place], len(thoughts), texts[place], noise_key(seed, step, place, 0)
             ),
-            [next(explanations) for _ in thoughts],
+            list(islice(explanations, len(thoughts))),
         )
         for place, (thoughts, _) in enumerate(divided)
     ]

@@ -9,6 +9,7 @@ _FREE_SECTIONS = ("checkpoint", "engine", "data")
 _FREE_KEYS = (
     "run.dir",
     "run.max_minutes",
+    "run.trackers",
     "train.steps",
     "train.epochs",
     "rl.balance",
@@ -27,6 +28,8 @@ def experiment(
         for key, value in config.flat().items()
         if key.partition(".")[0] not in ignored and key not in _FREE_KEYS
     }
+    # SFT's evaluations use it too.
+    settings["reward.matcher"] = config.reward.matcher
     return {**settings, "engine.precision": config.engine.precision, **fingerprints}
 
 

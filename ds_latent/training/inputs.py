@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 
 from ds_latent.config import Command, Config
+from ds_latent.data.holdout import hold_out, overlap
 from ds_latent.data.problems import Problem, fingerprint, read_problems
 from ds_latent.data.schedule import Schedule
 from ds_latent.engine.zero_config import read_user_json
 from ds_latent.errors import UserError
 from ds_latent.records.rollout_lines import KEYS
+from ds_latent.records.trackers import require_installed
+from ds_latent.rewards.grading import Grader
 from ds_latent.rewards.scoring import Scorer
+from ds_latent.training.plan import target_step
 
 _EVALUATED_WITHOUT_VAL = 64
 
@@ -19,28 +23,54 @@ class Inputs:
     config: Config
     train: list[Problem]
     val: list[Problem]
+    """Those that are evaluated: training problems, unless `has_val`."""
     fingerprints: dict[str, str | None]
+    grader: Grader
     scorer: Scorer | None
 
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.config.run.seed, len(self.train), self.config.train.batch_size)
 
+    @property
+    def target(self) -> int:
+        return target_step(self.config.train, self.schedule)
+
+    @property
+    def has_val(self) -> bool:
+        return self.fingerprints["data.val"] is not None
+
+    @property
+    def leaked(self) -> list[Problem]:
+        """Validation problems that are also trained on."""
+        return overlap(self.train, self.val) if self.has_val else []
+
+    @property
+    def needs_explainer(self) -> bool:
+        return self.scorer.reads_thoughts if self.scorer else self.config.sft.explainer_weight > 0
+
 
 def read_inputs(command: Command, config: Config) -> Inputs:
-    need_answer = command == "sft" or config.reward.accuracy != 0
-    train = read_problems(config.data.train, command == "sft", need_answer)
-    if command == "sft" and config.sft.first_stage != 0 and not any(p.steps for p in train):
+    data, is_sft = config.data, command == "sft"
+    need_answer = is_sft or config.reward.accuracy != 0
+    need_steps = is_sft and config.latent.max_thoughts != 0
+    problems = read_problems(data.train, need_steps, need_answer, data.columns, "train")
+    parts = hold_out(problems, data)
+    train, val = parts.sft if is_sft else parts.rl, parts.val
+    if need_steps and config.sft.first_stage != 0 and not any(p.steps for p in train):
         raise UserError(
-            f"no problem in {config.data.train} has a step, so SFT would teach no thought. Give "
+            f"no problem in {data.train} has a step, so SFT would teach no thought. Give "
             "`steps`, or mark them as <<...>> in a GSM8K answer. To train on answers alone, set "
-            "`sft.first_stage: 0`."
+            "`latent.max_thoughts: 0`."
         )
-    val = read_problems(config.data.val, need_answer=need_answer) if config.data.val else None
-    evaluated = (val or train)[
-        : config.eval.max_problems or (None if val else _EVALUATED_WITHOUT_VAL)
-    ]
+    if data.val:
+        columns = data.val_columns or data.columns
+        val = read_problems(data.val, False, need_answer, columns, setting="data.val_columns")
+    most = config.eval.max_problems
+    evaluated = val[:most] if val else train[: most or _EVALUATED_WITHOUT_VAL]
     read_user_json(config.engine)
+    require_installed(config.run.trackers)
     fingerprints = {"data.train": fingerprint(train), "data.val": fingerprint(val) if val else None}
-    scorer = Scorer(config.reward, train, KEYS) if command == "rl" else None
-    return Inputs(command, config, train, evaluated, fingerprints, scorer)
+    grader = Grader(config.reward.matcher)
+    scorer = None if is_sft else Scorer(config.reward, train, KEYS)
+    return Inputs(command, config, train, evaluated, fingerprints, grader, scorer)

@@ -28,15 +28,16 @@ def training_lengths(inputs: Inputs, blueprint: Blueprint) -> list[int]:
     """The most positions that each training problem can take."""
     settings = blueprint.settings
     worked = inputs.command == "sft"
+    has_steps = worked and settings.max_thoughts > 0
     tokenizer = blueprint.policy.tokenizer
     recipe = [inputs.fingerprints["data.train"], worked, settings.template, settings.is_chat]
-    recipe += [type(tokenizer).__name__, tokenizer.encode(settings.template), tokenizer.get_vocab()]
+    recipe += [has_steps, tokenizer.backend_tokenizer.to_str()]
     name = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
     cache = cache_folder() / f"{name}.json"
     try:
         counts = json.loads(cache.read_bytes())
     except (OSError, ValueError):
-        counts = _count_tokens(inputs.train, blueprint, worked)
+        counts = _count_tokens(inputs.train, blueprint, worked, has_steps)
         # A read-only home only costs time.
         with suppress(OSError):
             cache.parent.mkdir(parents=True, exist_ok=True)
@@ -45,13 +46,15 @@ def training_lengths(inputs: Inputs, blueprint: Blueprint) -> list[int]:
     return [count + after for count in counts]
 
 
-def _count_tokens(problems: Sequence[Problem], blueprint: Blueprint, worked: bool) -> list[int]:
+def _count_tokens(
+    problems: Sequence[Problem], blueprint: Blueprint, worked: bool, has_steps: bool
+) -> list[int]:
     counts: list[int] = []
     for start in range(0, len(problems), _ROWS_AT_ONCE):
         part = problems[start : start + _ROWS_AT_ONCE]
         lengths = [len(ids) for ids in blueprint.prompts([problem.question for problem in part])]
         if worked:
-            texts = [text_after_thoughts(p.steps or (), p.answer) for p in part]
+            texts = [text_after_thoughts(has_steps * (p.steps or ()), p.answer) for p in part]
             targets = blueprint.policy.encode_targets(texts)
             lengths = [n + len(ids) for n, ids in zip(lengths, targets, strict=True)]
         counts += lengths

@@ -3,25 +3,27 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 
 from ds_latent.data.problems import Problem
 from ds_latent.engine.checkpoints import Checkpoint
 from ds_latent.engine.signals import StopRequest
 from ds_latent.errors import EXIT_INTERRUPTED, SharedError
-from ds_latent.evaluation import describe, grade_rows, summarise
+from ds_latent.evaluation.rows import describe, grade_rows, summarise
 from ds_latent.export import export_checkpoint
 from ds_latent.model.decoding import Request
 from ds_latent.records.averages import mean
 from ds_latent.records.run_folder import Line, best_step, read_lines
 from ds_latent.records.stopwatch import Stopwatch, peak_memory_mib
+from ds_latent.records.trackers import Trackers
 from ds_latent.training.objective import Objective, Outcome
-from ds_latent.training.plan import target_step
+from ds_latent.training.overview import overview
 from ds_latent.training.rl import Rl
 from ds_latent.training.run import Run
 from ds_latent.training.sft import Sft
 
 MOST_BROKEN_UPDATES = 5
-_IDLE_STEPS_TO_WARN = 10
 # An evaluation looks for a stop request after so many problems a rank.
 EVALUATION_ROUND = 128
 
@@ -33,9 +35,9 @@ class Loop:
         self.objective: Objective = Sft(run) if run.inputs.command == "sft" else Rl(run)
         self.step = self.saved_step = run.start.step
         self.saved_at = time.monotonic()
-        self.target = target_step(self.config.train, run.inputs.schedule)
+        self.target = run.inputs.target
         self.evaluations: list[Line] = []
-        self.idle_steps = 0
+        self.trackers = Trackers()
         saved = run.start.checkpoint
         self.broken_in_a_row: int = saved.state["broken_in_a_row"] if saved else 0
 
@@ -49,7 +51,10 @@ class Loop:
         self.world.first(self.run.rewind)
         self.evaluations = self.world.first(lambda: read_lines(self.run.folder.evaluations))
         self._introduce()
-        with self.console.progress(self.step, self.target):
+        # A fresh start also logs step 0, its first evaluation.
+        next_step = self.step + 1 if self.step else 0
+        self.world.first(lambda: self.trackers.open(self.config, next_step))
+        with closing(self.trackers), self.console.progress(self.step, self.target):
             reason = self._between_steps()
             while self.step < self.target and not reason:
                 schedule, problems = self.run.inputs.schedule, self.run.inputs.train
@@ -79,15 +84,12 @@ class Loop:
         line = self._metrics_line(outcome, lr, watch)
         if self.world.is_first:
             run.folder.append(run.folder.metrics, line)
+        self.trackers.log(line)
         name, value = self.objective.headline, outcome.metrics[self.objective.headline]
         self.console.advance(self.step, f"{name} {value:.4f}", line["perf/seconds"])
         self._count_broken(outcome.grad_norms)
-        self.idle_steps = 0 if outcome.grad_norms else self.idle_steps + 1
-        if self.idle_steps == min(_IDLE_STEPS_TO_WARN, self.target):
-            self.console.say(
-                f"Warning: {self.idle_steps} steps in a row made no update, because all rollouts "
-                f"of each group got the same reward. See {run.folder.rollouts}"
-            )
+        for warning in outcome.warnings:
+            self.console.say(warning)
         return line
 
     def evaluate(self, problems: Sequence[Problem]) -> Line | None:
@@ -100,9 +102,9 @@ class Loop:
             prompts = run.reasoner.blueprint.prompts([problem.question for problem in own])
             generations = run.roll_out([Request(i, p, [0]) for i, p in enumerate(prompts)], None)
             run.explain(generations)
-            rows += grade_rows(own, generations)
+            rows += world.each(partial(grade_rows, own, generations, run.inputs.grader))
         summary = summarise([row for found in world.gather(rows) for row in found])
-        split = "val" if self.config.data.val else "train"
+        split = "val" if run.inputs.has_val else "train"
         return {"step": self.step, "stage": self._stage, "split": split, **summary}
 
     def save(self) -> float:
@@ -130,6 +132,7 @@ class Loop:
         if is_due and not self._is_evaluated() and (line := self.evaluate(self.run.inputs.val)):
             self.evaluations.append(line)
             self.world.first(lambda: self.run.folder.append(self.run.folder.evaluations, line))
+            self.trackers.log(line, "eval/")
             self.console.say(
                 f"Step {self.step}, stage {line['stage']}, {line['count']} {line['split']} "
                 f"problems: {describe(line)}"
@@ -186,30 +189,11 @@ class Loop:
                 )
 
     def _introduce(self) -> None:
-        inputs, config, say = self.run.inputs, self.config, self.console.say
-        say(
-            f"{inputs.command.upper()} of {config.model.path} on {len(inputs.train)} problems, "
-            f"{config.train.batch_size} a step, to step {self.target}; "
-            f"ZeRO stage {self.run.engine.stage}, {config.engine.precision}"
-        )
-        if self.run.engine.stage != config.engine.zero_stage:
-            say(f"One rank has nothing to shard, so stage {config.engine.zero_stage} runs as 0")
-        if config.train.steps and config.train.epochs:
-            say(f"train.steps ({self.target}) wins over train.epochs ({config.train.epochs:g})")
-        if inputs.scorer:
-            say(f"reward = {inputs.scorer.formula}; latent gradient: {config.rl.latent_gradient}")
-        else:
-            plan = self.run.start.plan
-            starts = enumerate([1, *plan.stage_starts], plan.first_stage)
-            say("Curriculum: " + ", ".join(f"stage {k} from step {step}" for k, step in starts))
-        if self.target > (horizon := self.run.start.plan.horizon):
-            lr, stage = (
-                self.run.start.plan.lr(config.train, self.target),
-                self.run.start.plan.stage(horizon),
-            )
-            say(f"Past the first target, step {horizon}, the run keeps lr {lr:g} and stage {stage}")
-        if saved := self.run.start.checkpoint:
-            say(
-                f"Resuming from step {saved.step}, saved by {saved.state['ranks']} rank(s) at ZeRO "
-                f"stage {saved.state['zero_stage']}"
+        engine, stage = self.config.engine, self.run.engine.stage
+        for line in overview(self.run.inputs, self.run.start):
+            self.console.say(line)
+        self.console.say(f"ZeRO stage {stage}, {engine.precision}")
+        if stage != engine.zero_stage:
+            self.console.say(
+                f"One rank has nothing to shard, so stage {engine.zero_stage} runs as 0"
             )

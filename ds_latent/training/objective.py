@@ -20,6 +20,7 @@ class Outcome:
     imbalance: float | None
     """The busiest rank's load in the update, over the mean."""
     rollout_lines: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Objective(Protocol):

@@ -18,7 +18,7 @@ from ds_latent.engine.checkpoints import FROZEN, Checkpoints
 from ds_latent.engine.signals import StopRequest
 from ds_latent.engine.world import World
 from ds_latent.errors import EXIT_INTERRUPTED, SharedError
-from ds_latent.model.policy import STOP
+from ds_latent.model.policy import NEVER, STOP
 from ds_latent.records.console import Console
 from ds_latent.records.run_folder import Line, RunFolder
 from ds_latent.records.stopwatch import Stopwatch
@@ -32,7 +32,6 @@ from ds_latent.training.run import Run
 _ORDINARY_STEPS = 3
 _EVALUATED_PER_RANK = 32
 _MESSAGE_BYTES = 2**26
-_NEVER = -1e4
 
 
 class Rehearsal:
@@ -143,7 +142,7 @@ class Rehearsal:
         seconds += (max(left // config.checkpoint.every, by_clock) + 1) * saving
         frozen = _size(saved / FROZEN)
         # Beside those kept: the best one, and the one being written.
-        checkpoints = config.checkpoint.keep + 1 + bool(config.data.val)
+        checkpoints = config.checkpoint.keep + 1 + self.inputs.has_val
         trained = _size(saved) - frozen
         # Weights are a third of a checkpoint at most.
         disk = checkpoints * trained + trained // 3 + 3 * frozen
@@ -163,7 +162,7 @@ class Rehearsal:
 def _never_ending(run: Run) -> Iterator[None]:
     def forbid(choices: Sequence[int]) -> Any:
         def hook(_: object, __: object, logits: Tensor) -> Tensor:
-            return logits.index_fill(-1, torch.tensor(choices, device=logits.device), _NEVER)
+            return logits.index_fill(-1, torch.tensor(choices, device=logits.device), NEVER)
 
         return hook
 

@@ -10,7 +10,8 @@ from ds_latent.model.noise import noise_key
 from ds_latent.records.averages import mean
 from ds_latent.records.rollout_lines import rollout_line, rollout_metrics
 from ds_latent.records.stopwatch import Stopwatch
-from ds_latent.training.grpo import advantages
+from ds_latent.training.diagnosis import Diagnosis
+from ds_latent.training.grpo import action_weights, advantages
 from ds_latent.training.objective import Outcome
 from ds_latent.training.rl_update import MiniBatch, Updater
 from ds_latent.training.rollout import Rollout
@@ -23,6 +24,7 @@ class Rl:
     def __init__(self, run: Run) -> None:
         assert run.inputs.scorer
         self.run, self.scorer, self.config = run, run.inputs.scorer, run.config.rl
+        self.diagnosis = Diagnosis(self.scorer.parts, run.inputs.target)
 
     def step(self, step: int, problems: Sequence[Problem], lr: float, watch: Stopwatch) -> Outcome:
         world = self.run.world
@@ -33,12 +35,14 @@ class Rl:
             rollouts = sorted((r for found in gathered for r in found), key=lambda r: r.key)
             self._move(own, rollouts, batches := self._mini_batches(rollouts, len(problems)))
         metrics, norms = Updater(self.run, watch).update(batches, lr)
+        metrics |= rollout_metrics(rollouts)
         return Outcome(
-            metrics | rollout_metrics(rollouts),
+            metrics,
             norms,
             positions=total(self._loads(rollouts)),
             imbalance=mean(imbalance(b.loads, b.ranks, world.size) for b in batches),
             rollout_lines=[rollout_line(rollout) for rollout in rollouts],
+            warnings=self.diagnosis.observe(rollouts, metrics),
         )
 
     def collect(self, step: int, problems: Sequence[Problem], watch: Stopwatch) -> list[Rollout]:
@@ -59,24 +63,43 @@ class Rl:
         with watch.phase("reward"):
             pairs = [(problems[generation.path.group], generation) for generation in generations]
             rewards = world.each(lambda: self.scorer(pairs))
-        scores = [reward.score for reward in rewards]
-        gains = [a for i in range(0, len(scores), size) for a in advantages(scores[i : i + size])]
-        return [
-            Rollout(step, g.path.group, i % size, problem, g, rewards[i], gains[i], world.rank)
-            for i, (problem, g) in enumerate(pairs)
-        ]
+        rollouts = []
+        for start in range(0, len(pairs), size):
+            group, scaled = rewards[start : start + size], self.config.scale_advantages
+            scores = [reward.score for reward in group]
+            whole = advantages(scores, scaled)
+            parts = advantages(scores, scaled, [reward.from_thoughts for reward in group])
+            rollouts += [
+                Rollout(step, g.path.group, i, problem, g, group[i], whole[i], parts[i], world.rank)
+                for i, (problem, g) in enumerate(pairs[start : start + size])
+            ]
+        return rollouts
 
     def _mini_batches(self, rollouts: list[Rollout], groups: int) -> list[MiniBatch]:
-        """Whole groups in batch order, each spread over the ranks."""
+        """Whole groups in batch order."""
         count, size = self.config.updates_per_step, self.config.group_size
-        batches = []
-        for start, end in pairwise(n * groups // count * size for n in range(count + 1)):
-            useful = [rollout for rollout in rollouts[start:end] if rollout.advantage != 0]
-            loads, ranks = self._loads(useful), [rollout.rollout_rank for rollout in useful]
-            if self.config.balance:
-                ranks = balance(loads, ranks, self.run.world.size)
-            batches.append(MiniBatch(useful, loads, ranks, size=end - start))
-        return batches
+        cuts = pairwise(n * groups // count * size for n in range(count + 1))
+        return [self._mini_batch(rollouts[start:end]) for start, end in cuts]
+
+    def _mini_batch(self, rollouts: list[Rollout]) -> MiniBatch:
+        """A rollout that would get no gradient counts in the weights, and is then left out."""
+        grammar, average = self.run.reasoner.blueprint.grammar, self.config.loss_average
+        generations = [rollout.generation for rollout in rollouts]
+        choices = [g.path.n_decisions(grammar) + len(g.tokens) for g in generations]
+        token_weights = action_weights(choices, average)
+        latent_weights = action_weights([g.n_latents for g in generations], average)
+        rows = [row for row, rollout in enumerate(rollouts) if self._needs_pass(rollout)]
+        useful = [rollouts[row] for row in rows]
+        loads, ranks = self._loads(useful), [rollout.rollout_rank for rollout in useful]
+        if self.config.balance:
+            ranks = balance(loads, ranks, self.run.world.size)
+        return MiniBatch(
+            useful, loads, ranks, [(token_weights[r], latent_weights[r]) for r in rows]
+        )
+
+    def _needs_pass(self, rollout: Rollout) -> bool:
+        has_part = self.config.latent_gradient == "mixed" and rollout.thought_advantage
+        return bool(rollout.advantage or has_part or self.config.kl_weight)
 
     def _move(self, own: list[Rollout], rollouts: list[Rollout], batches: list[MiniBatch]) -> None:
         """Send each whole record to the rank that updates on it, where it replaces its summary."""

@@ -1,7 +1,7 @@
 """Turn a step's scored rollouts into optimizer updates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ds_latent.engine.balance import Load
 from ds_latent.model.paths import Path, Trace
+from ds_latent.model.policy import Policy
 from ds_latent.model.replay import Replay, replay
 from ds_latent.records.stopwatch import Stopwatch
-from ds_latent.training.grpo import LogProbs, rollout_losses
+from ds_latent.training.grpo import ByKind, LogProbs, kl_to_start, rollout_losses
 from ds_latent.training.microbatches import MicroBatch, cut_microbatches
 from ds_latent.training.rollout import Rollout
 from ds_latent.training.run import Run
@@ -21,11 +22,20 @@ from ds_latent.training.run import Run
 @dataclass(frozen=True)
 class MiniBatch:
     rollouts: list[Rollout]
-    """Those with an advantage, on all ranks. Only this rank's have their tensors."""
+    """Those that need a pass, on all ranks. Only this rank's have their tensors."""
     loads: list[Load]
     ranks: list[int]
-    size: int
-    """With the rollouts that have no advantage: they cost no pass, but count in the mean."""
+    weights: list[tuple[float, float]]
+    """What one stop or answer action, and one latent, of each weighs in the loss."""
+
+
+@dataclass
+class _Term:
+    """One estimator, on its share of the advantages."""
+
+    estimator: str
+    gains: ByKind
+    old: LogProbs
 
 
 @dataclass
@@ -34,41 +44,38 @@ class _Pass:
 
     paths: list[Path]
     latents: Tensor
-    old: LogProbs
-    advantage: Tensor
+    weights: ByKind
+    terms: list[_Term]
+    start: Replay | None = None
+    """What the starting policy makes of it."""
 
 
 class Updater:
     def __init__(self, run: Run, watch: Stopwatch) -> None:
         self.run, self.watch, self.config = run, watch, run.config.rl
-        self.grammar = run.reasoner.blueprint.grammar
-        # For stop and answer actions, then for latents: loss, clipped actions, all actions.
-        self.sums = torch.zeros(2, 3, device=run.world.device)
+        self.policy, self.grammar = run.reasoner.policy, run.reasoner.blueprint.grammar
+        # For stop and answer actions, then for latents: a Surrogate, and the KL to the start.
+        self.sums = torch.zeros(2, 5, device=run.world.device)
 
     def update(
         self, batches: Sequence[MiniBatch], lr: float
     ) -> tuple[dict[str, float | None], list[float | None]]:
         """The step's metrics, and each update's gradient norm."""
-        engine, norms = self.run.engine, []
+        run, norms = self.run, []
         with self.watch.phase("update"):
             updates = [self._passes(batch) for batch in batches if batch.rollouts]
-            if self.config.latent_gradient == "score" and self.run.start.precision == "bf16":
-                for micro in (micro for passes in updates for micro in passes):
-                    engine.infer(partial(self._rescore, micro))
-        for passes in updates:
+            everything = [micro for passes in updates for micro in passes]
+            if run.start.precision == "bf16":
+                self._rescore(everything)
+            if run.reference_engine:
+                run.reference_engine.infer(lambda _: self._ask_start(everything))
+        for passes in updates * self.config.epochs:
             with self.watch.phase("update"):
                 for micro in passes:
-                    engine.backward(partial(self._loss, micro))
+                    run.engine.backward(partial(self._loss, micro))
             with self.watch.phase("optimizer"):
-                norms.append(engine.step(lr))
-        choices, latents = torch.tensor(self.run.world.gather(self.sums.tolist())).sum(0).tolist()
-        metrics = {
-            "loss": (choices[0] + latents[0]) / len(batches),
-            "clipped_tokens": choices[1] / choices[2] if choices[2] else None,
-            "clipped_latents": latents[1] / latents[2] if latents[2] else None,
-            "updates": len(updates),
-        }
-        return metrics, norms
+                norms.append(run.engine.step(lr))
+        return self._metrics(len(batches) * self.config.epochs) | {"updates": len(norms)}, norms
 
     def _passes(self, batch: MiniBatch) -> list[_Pass]:
         paths = [rollout.generation.path for rollout in batch.rollouts]
@@ -80,39 +87,73 @@ class Updater:
         rollouts = [batch.rollouts[row] for row in micro.rows]
         paths = [rollout.generation.path for rollout in rollouts]
         traces = [rollout.generation.trace for rollout in rollouts]
-        gains = [rollout.advantage / batch.size for rollout in rollouts]
+        numbers = [
+            (*batch.weights[row], rollout.advantage, rollout.thought_advantage)
+            for row, rollout in zip(micro.rows, rollouts, strict=True)
+        ]
         if micro.filler:
             paths.append(micro.filler)
-            traces.append(self._blank_trace(micro.filler))
-            gains.append(0.0)
+            traces.append(Trace.blank(micro.filler, self.grammar, self.policy.width))
+            numbers.append((0.0, 0.0, 0.0, 0.0))
         device = self.run.world.device
         latents, *old = (
-            torch.from_numpy(np.concatenate([getattr(t, f.name) for t in traces])).to(device)
-            for f in fields(Trace)
+            torch.from_numpy(np.concatenate(parts)).to(device)
+            for parts in zip(*filter(None, traces), strict=True)
         )
-        return _Pass(paths, latents, LogProbs(*old), torch.tensor(gains, device=device))
+        *weights, advantage, from_thoughts = torch.tensor(numbers, device=device).T
+        shares: dict[str, Tensor] = {self.config.latent_gradient: advantage}
+        if "mixed" in shares:
+            shares = {"pathwise": advantage - from_thoughts, "score": from_thoughts}
+        terms = [
+            _Term(estimator, ByKind(*(share * weight for weight in weights)), LogProbs(*old))
+            for estimator, share in shares.items()
+        ]
+        return _Pass(paths, latents, ByKind(*weights), terms)
 
-    def _blank_trace(self, path: Path) -> Trace:
-        grammar, zeros = self.grammar, partial(np.zeros, dtype=np.float32)
-        drawn = min(path.n_thoughts * grammar.per_thought + 1, grammar.max_latents)
-        decisions = min(path.n_thoughts + 1, grammar.max_thoughts)
-        latents = zeros((drawn, self.run.reasoner.policy.width))
-        return Trace(latents, zeros(drawn), zeros(decisions), zeros(len(path.tokens)))
-
-    def _replay(self, micro: _Pass) -> Replay:
-        fixed = None if self.config.latent_gradient == "pathwise" else micro.latents
-        policy = self.run.reasoner.policy
+    def _replay(self, policy: Policy, micro: _Pass, estimator: str) -> Replay:
+        fixed = None if estimator == "pathwise" else micro.latents
         return replay(policy, self.grammar, micro.paths, fixed, self.config.temperature)
 
-    def _rescore(self, micro: _Pass, _: object) -> None:
-        # In bf16, decoding and replay round differently, and a density summed over the width
-        # makes a large ratio of that. The same pass on the same shapes rounds the same way.
-        micro.old = LogProbs.of(self._replay(micro))
+    def _rescore(self, micros: list[_Pass]) -> None:
+        """In bf16, decoding and replay round differently, and a density summed over the width
+        makes a large ratio of that. The same pass on the same shapes rounds the same way."""
+        scored = [(m, term) for m in micros for term in m.terms if term.estimator == "score"]
+
+        def rescore(_: object) -> None:
+            for micro, term in scored:
+                term.old = LogProbs.of(self._replay(self.policy, micro, "score"))
+
+        if scored:
+            self.run.engine.infer(rescore)
+
+    def _ask_start(self, micros: list[_Pass]) -> None:
+        assert self.run.reference
+        for micro in micros:
+            micro.start = self._replay(self.run.reference, micro, "none")
 
     def _loss(self, micro: _Pass) -> Tensor:
-        are_actions = self.config.latent_gradient == "score"
-        choices, latents = rollout_losses(
-            self._replay(micro), micro.old, micro.advantage, self.config.clip, are_actions
-        )
-        self.sums += torch.stack([*choices, *latents]).detach().view(2, 3)
-        return choices.loss + latents.loss
+        bounds = 1 - self.config.clip, 1 + (self.config.clip_high or self.config.clip)
+        losses = []
+        for term in micro.terms:
+            result = self._replay(self.policy, micro, term.estimator)
+            are_actions = term.estimator == "score"
+            tokens, latents = rollout_losses(result, term.old, term.gains, bounds, are_actions)
+            self.sums[:, :4] += torch.stack([*tokens, *latents]).detach().view(2, 4)
+            losses.append(tokens.loss + latents.loss)
+        if micro.start:
+            kl = torch.stack(kl_to_start(result, micro.start, micro.weights))
+            self.sums[:, 4] += kl.detach()
+            losses.append(self.config.kl_weight * kl.sum())
+        return torch.stack(losses).sum()
+
+    def _metrics(self, mini_batches: int) -> dict[str, float | None]:
+        sums = torch.tensor(self.run.world.gather(self.sums.tolist())).sum(0)
+        total = float(sums[:, 0].sum() + self.config.kl_weight * sums[:, 4].sum())
+        metrics: dict[str, float | None] = {"loss": total / mini_batches}
+        for kind, row in zip(ByKind._fields, sums.tolist(), strict=True):
+            _, clipped, kl, actions, to_start = row
+            metrics[f"clipped_{kind}"] = clipped / actions if actions else None
+            metrics[f"kl_{kind}"] = kl / actions if actions else None
+            if self.config.kl_weight:
+                metrics[f"kl_to_start_{kind}"] = to_start / mini_batches
+        return metrics

@@ -17,6 +17,8 @@ class Rollout:
     generation: Generation
     reward: Reward
     advantage: float
+    thought_advantage: float
+    """The share of it that comes from rewards that read thoughts."""
     rollout_rank: int
     update_rank: int | None = None
 

@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
+
+import torch
 
 from ds_latent import files
 from ds_latent.config import Config
@@ -13,9 +16,9 @@ from ds_latent.engine.zero import DTYPES, Engine, has_fast_bf16
 from ds_latent.errors import SharedError, UserError
 from ds_latent.model.blueprint import EXPLAINER, POLICY, Blueprint
 from ds_latent.model.decoding import Request
-from ds_latent.model.folder import write_weights
+from ds_latent.model.folder import read_explainer
+from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import Generation, LatentReasoner
-from ds_latent.model.weights import distinct_weights
 from ds_latent.records.console import Console
 from ds_latent.records.run_folder import RunFolder
 from ds_latent.training import assembly
@@ -33,8 +36,11 @@ class Run:
     """The inputs' config, with every default filled in."""
     reasoner: LatentReasoner
     engine: Engine
-    explainer_engine: Engine | None
-    """In SFT, `engine` itself; in RL, None if no reward reads thoughts."""
+    explainer_engine: Engine | None = None
+    """In SFT, `engine` itself. None if nothing reads thoughts."""
+    reference: Policy | None = None
+    """The starting policy, for a KL penalty."""
+    reference_engine: Engine | None = None
 
     def __init__(self, world: World, inputs: Inputs, console: Console) -> None:
         self.world, self.inputs, self.console = world, inputs, console
@@ -84,7 +90,7 @@ class Run:
         files.write_text(self.folder.config, dump_config(self.config))
 
     def close(self) -> None:
-        for engine in {self.engine, self.explainer_engine or self.engine}:
+        for engine in filter(None, {self.engine, self.explainer_engine, self.reference_engine}):
             engine.close()
         self.folder.release()
 
@@ -119,33 +125,49 @@ class Run:
         return start
 
     def _build(self, shards: Shards | None) -> LatentReasoner:
-        saved = self.start.checkpoint
-        frozen = (saved.folder if saved else self.checkpoints.spare) / FROZEN
+        command, model, frozen = self.inputs.command, self.config.model, self._frozen
         blueprint = Blueprint.read(frozen, self.start.settings)
         if not self.world.is_first:
-            return assembly.blank_reasoner(blueprint, DTYPES[self.start.precision])
-        if saved and shards:
-            return assembly.saved_reasoner(blueprint, saved, shards)
-        reasoner = assembly.starting_reasoner(blueprint, self.config)
-        if self.inputs.command == "rl" and reasoner.explainer:
-            write_weights(frozen / EXPLAINER, distinct_weights(reasoner.explainer))
+            reasoner = assembly.blank_reasoner(blueprint, DTYPES[self.start.precision])
+        elif shards:
+            reasoner = assembly.blank_reasoner(blueprint, torch.float32)
+            for name, part in assembly.trained_parts(reasoner, command).items():
+                assembly.fill_from_checkpoint(part, name, frozen, shards, model)
+            if command == "rl" and reasoner.explainer:
+                reasoner.explainer = read_explainer(frozen, reasoner.policy.width)
+            return reasoner
+        else:
+            reasoner = assembly.starting_reasoner(blueprint, self.config)
+            assembly.freeze(reasoner, command, self.config, frozen)
+        for part in assembly.trained_parts(reasoner, command).values():
+            assembly.adapt(part, model)
         return reasoner
 
+    def _build_reference(self) -> Policy:
+        policy = assembly.blank_policy(self.reasoner.blueprint, DTYPES[self.start.precision])
+        if self.world.is_first:
+            assembly.fill_from_start(policy, POLICY, self._frozen)
+        return policy.eval()
+
+    @property
+    def _frozen(self) -> Path:
+        saved = self.start.checkpoint
+        return (saved.folder if saved else self.checkpoints.spare) / FROZEN
+
     def _start_engines(self) -> None:
-        reasoner, scorer = self.reasoner, self.inputs.scorer
+        reasoner, is_rl = self.reasoner, self.inputs.command == "rl"
         if self.config.engine.gradient_checkpointing:
             assembly.recompute_layers(reasoner)
         shared = self.world, self.config, self.start.precision
-        self.explainer_engine = None
-        if scorer is None:
-            assert reasoner.explainer
-            self.engine = Engine({POLICY: reasoner.policy, EXPLAINER: reasoner.explainer}, *shared)
-            self.explainer_engine = self.engine
+        self.engine = Engine(assembly.trained_parts(reasoner, self.inputs.command), *shared)
+        if not self.inputs.needs_explainer:
+            reasoner.explainer = None
+        elif is_rl and reasoner.explainer:
+            parts = {EXPLAINER: reasoner.explainer}
+            self.explainer_engine = Engine(parts, *shared, trainable=False)
         else:
-            self.engine = Engine({POLICY: reasoner.policy}, *shared)
-            if scorer.reads_thoughts and reasoner.explainer:
-                parts = {EXPLAINER: reasoner.explainer}
-                self.explainer_engine = Engine(parts, *shared, trainable=False)
-            else:
-                reasoner.explainer = None
+            self.explainer_engine = self.engine
+        if is_rl and self.config.rl.kl_weight:
+            self.reference = self.world.each(self._build_reference)
+            self.reference_engine = Engine({POLICY: self.reference}, *shared, trainable=False)
         reasoner.eval()

@@ -18,15 +18,21 @@ from ds_latent.training.microbatches import cut_microbatches
 from ds_latent.training.objective import Outcome
 from ds_latent.training.run import Run
 
-TERMS = ("text_loss", "explainer_loss", "stop_loss", "kl")
-
 
 class Sft:
     headline = "loss"
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.weights = torch.tensor([1, 1, 1, run.config.sft.kl_weight], device=run.world.device)
+        config, heads = run.config.sft, run.reasoner.blueprint.settings.heads
+        # None for a term that this model lacks.
+        self.terms = {
+            "text_loss": 1.0,
+            "explainer_loss": config.explainer_weight or None,
+            "stop_loss": 1.0 if heads else None,
+            "kl": config.kl_weight if heads else None,
+        }
+        self.weights = torch.tensor([w or 0 for w in self.terms.values()], device=run.world.device)
 
     def step(self, step: int, problems: Sequence[Problem], lr: float, watch: Stopwatch) -> Outcome:
         run, world = self.run, self.run.world
@@ -57,9 +63,10 @@ class Sft:
                 run.engine.reset_optimizer()
             norm = run.engine.step(lr)
         terms = torch.tensor(world.gather(terms.tolist())).sum(0)
-        metrics = {"loss": float(terms @ self.weights.cpu())}
-        metrics |= dict(zip(TERMS, terms.tolist(), strict=True))
-        return Outcome({**metrics}, [norm], total(loads), imbalance(loads, ranks, world.size))
+        metrics: dict[str, float | None] = {"loss": float(terms @ self.weights.cpu())}
+        for (name, weight), value in zip(self.terms.items(), terms.tolist(), strict=True):
+            metrics[name] = None if weight is None else value
+        return Outcome(metrics, [norm], total(loads), imbalance(loads, ranks, world.size))
 
     def _counts(self, paths: Sequence[Path]) -> Tensor:
         """What each term is a mean over, in the whole batch."""
@@ -72,7 +79,6 @@ class Sft:
 
     def _sums(self, examples: list[Example], filler: Path | None) -> Tensor:
         reasoner, grammar = self.run.reasoner, self.run.reasoner.blueprint.grammar
-        assert reasoner.explainer
         real = len(examples)
         if filler:
             examples = [*examples, Example(filler, [[0]] * filler.n_thoughts)]
@@ -82,7 +88,8 @@ class Sft:
         stop = -take(result.stop_log_probs, is_real[result.is_asked]).sum()
         kl = take(result.gaussian.kl_to_standard(), is_real & result.is_fed).sum()
         explained = torch.zeros_like(text)
-        if steps := [tokens for example in examples for tokens in example.explanations]:
+        steps = [tokens for example in examples for tokens in example.explanations]
+        if reasoner.explainer and steps:
             thoughts = take(result.latents, result.is_fed).unflatten(0, (-1, grammar.per_thought))
             log_probs = reasoner.explainer.log_probs(thoughts, steps)
             explained = -take(log_probs, is_real[result.is_asked & result.is_fed]).sum()

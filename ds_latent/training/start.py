@@ -1,6 +1,6 @@
 """Decide, before any weights load, where a run starts: afresh or from its newest checkpoint."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from ds_latent.training.plan import Plan, plan_curriculum, target_step
 _INHERITED = {
     "latent.per_thought": None,
     "latent.max_thoughts": None,
+    "latent.heads": None,
     "prompt.template": None,
     "prompt.max_answer_tokens": None,
     "prompt.max_explanation_tokens": None,
@@ -59,30 +60,32 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Bluep
     config, source = inputs.config, _source_blueprint(inputs)
     blueprint = source.configured(config)
     settings, is_trained = blueprint.settings, is_model_folder(Path(config.model.path))
-    if is_trained and settings.per_thought != source.settings.per_thought:
-        raise UserError(
-            f"latent.per_thought is {settings.per_thought}, but {config.model.path} was trained "
-            f"with {source.settings.per_thought}. Leave the setting out."
-        )
+    for name in ("per_thought", "heads") if is_trained else ():
+        if (wanted := getattr(settings, name)) != (trained := getattr(source.settings, name)):
+            raise UserError(
+                f"latent.{name} is {wanted}, but {config.model.path} was trained "
+                f"with {trained}. Leave the setting out."
+            )
     horizon = target_step(config.train, inputs.schedule)
     resolved: dict[str, Any] = {
         "latent.per_thought": settings.per_thought,
         "latent.max_thoughts": settings.max_thoughts,
+        "latent.heads": settings.heads,
         "prompt.template": None if settings.is_chat else settings.template,
         "prompt.max_answer_tokens": settings.max_answer_tokens,
         "prompt.max_explanation_tokens": settings.max_explanation_tokens,
         "engine.precision": auto_precision,
     }
     if inputs.command == "sft":
-        first = config.sft.first_stage
-        first = (settings.stage if is_trained else 1) if first is None else first
-        if first > settings.max_thoughts:
-            raise UserError(f"sft.first_stage exceeds latent.max_thoughts, {settings.max_thoughts}")
-        longest = max(len(problem.steps or ()) for problem in inputs.train)
-        cap = settings.max_thoughts
-        plan = plan_curriculum(config.sft, inputs.schedule, horizon, first, cap, longest)
-        resolved["sft.first_stage"] = first
+        plan = _curriculum(inputs, settings, settings.stage if is_trained else 1, horizon)
+        resolved["sft.first_stage"] = plan.first_stage
     else:
+        needs_density = config.rl.latent_gradient in ("score", "mixed") or config.rl.kl_weight
+        if needs_density and not settings.heads:
+            raise UserError(
+                f"{config.model.path} has no latent head, so its latents have no density: use "
+                "rl.latent_gradient pathwise or none, and no rl.kl_weight"
+            )
         plan = Plan(horizon, settings.stage if is_trained else settings.max_thoughts, [])
     check_lengths(inputs, blueprint.at_stage(plan.stage(horizon)))
     return Start(_filled_in(inputs, resolved), settings, plan), blueprint
@@ -90,7 +93,8 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Bluep
 
 def resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
     state = checkpoint.state
-    before = load_config(inputs.command, None, state["config"])
+    settings = ModelSettings(**state["settings"])
+    before = load_config(inputs.command, None, {"latent.heads": settings.heads} | state["config"])
     config = _filled_in(inputs, before.flat())
     if changes := differences(
         experiment(inputs.command, before, state["data"]),
@@ -102,24 +106,39 @@ def resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
             f"a new run from its weights: `ds-latent export {config.run.dir} OUT`, then train "
             "with `--model.path OUT` and a new `--run.dir`."
         )
-    return Start(config, ModelSettings(**state["settings"]), Plan(**state["plan"]), checkpoint)
+    return Start(config, settings, Plan(**state["plan"]), checkpoint)
+
+
+def _curriculum(inputs: Inputs, settings: ModelSettings, usual_first: int, horizon: int) -> Plan:
+    sft, cap = inputs.config.sft, settings.max_thoughts
+    last = cap if sft.last_stage is None else sft.last_stage
+    first = min(usual_first, last) if sft.first_stage is None else sft.first_stage
+    if max(first, last) > cap:
+        name = "first" if first > cap else "last"
+        raise UserError(f"sft.{name}_stage exceeds latent.max_thoughts, {cap}")
+    if first > last:
+        raise UserError(f"sft.first_stage exceeds sft.last_stage, {last}")
+    longest = max(len(problem.steps or ()) for problem in inputs.train)
+    return plan_curriculum(sft, inputs.schedule, horizon, first, last, longest)
 
 
 def _source_blueprint(inputs: Inputs) -> Blueprint:
     model = inputs.config.model
-    needs_explainer = inputs.scorer is None or inputs.scorer.reads_thoughts
     if not is_model_folder(Path(model.path)):
         refuse_run_folder(Path(model.path))
-        explainer = (model.explainer or model.path) if needs_explainer else None
+        explainer = (model.explainer or model.path) if inputs.needs_explainer else None
         return Blueprint.of_language_models(model.path, explainer)
     blueprint = read_blueprint(Path(model.path))
     if model.explainer:
         raise UserError(f"model.explainer: the model folder {model.path} brings its own")
-    if needs_explainer and not blueprint.explainer:
-        raise UserError(
-            f"{model.path} has no explainer; SFT and rewards that read thoughts need it"
-        )
-    return blueprint
+    if inputs.needs_explainer and not blueprint.explainer:
+        remedy = "set sft.explainer_weight to 0"
+        if inputs.scorer:
+            remedy = "set reward.coherence to 0, and use no other reward that reads thoughts"
+        raise UserError(f"{model.path} has no explainer: {remedy}")
+    # An explainer that SFT did not train along would misread the new thoughts.
+    keeps_explainer = inputs.needs_explainer or inputs.command == "rl"
+    return blueprint if keeps_explainer else replace(blueprint, explainer=None)
 
 
 def _filled_in(inputs: Inputs, known: dict[str, Any]) -> Config:

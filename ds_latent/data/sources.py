@@ -1,0 +1,144 @@
+"""Rows from a file, a data set's folder or the hub, each with where it came from."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ds_latent.errors import UserError, first_line
+from ds_latent.files import may_be_hub_name
+
+LONGEST_ROW = 1_000_000
+"""In characters."""
+
+Row = dict[str, Any]
+Located = Iterator[tuple[str, Any]]
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".txt", *_DELIMITERS)
+_AUG_MARK = "||"
+
+
+def read_rows(source: Path, usual_split: str | None = None) -> list[tuple[str, Row]]:
+    rows = []
+    for origin, row in _rows(source, usual_split):
+        if not isinstance(row, dict):
+            raise UserError(f"{origin}: expected an object with a `question`, got {row!r:.60}")
+        rows.append((origin, row))
+    if not rows:
+        raise UserError(f"{source} holds no problems")
+    return rows
+
+
+def _rows(source: Path, usual_split: str | None) -> Located:
+    name, suffix = str(source).partition(":")[0], source.suffix.lower()
+    is_file = source.is_file() or suffix in _FILE_SUFFIXES
+    if (not is_file and may_be_hub_name(name)) or (not source.is_file() and Path(name).is_dir()):
+        return _numbered(source, _data_set(str(source), usual_split))
+    if suffix == ".parquet":
+        return _numbered(source, _parquet(source))
+    text = _text(source)
+    if suffix in _DELIMITERS:
+        return _table(text, source, _DELIMITERS[suffix])
+    if suffix == ".txt" and _AUG_MARK in text.lstrip().partition("\n")[0]:
+        return ((origin, _gsm8k_aug(line, origin)) for origin, line in _lines(text, source))
+    if text.lstrip().startswith("["):
+        return _numbered(source, _json(text, source, None))
+    return ((origin, _json(line, source, origin)) for origin, line in _lines(text, source))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _lines(text: str, path: Path) -> Located:
+    # Not splitlines(), which also cuts at separators that JSON allows inside a string.
+    numbered = enumerate(text.split("\n"), 1)
+    return ((f"{path}, line {number}", line) for number, line in numbered if line.strip())
+
+
+def _numbered(source: Path, rows: Iterable[Any]) -> Located:
+    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _json(text: str, path: Path, origin: str | None) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{origin or f'{path}, line {error.lineno}'}: not valid JSON ({error.msg}, column "
+            f"{error.colno}). Expected one array of objects, or one object a line."
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{origin or path}: cannot be read: {first_line(error)}") from None
+
+
+def _gsm8k_aug(line: str, origin: str) -> Row:
+    question, mark, working = line.rpartition(_AUG_MARK)
+    if not mark or "####" not in working:
+        raise UserError(f"{origin}: expected `question||steps #### answer`")
+    return {"question": question, "answer": working}
+
+
+def _table(text: str, path: Path, delimiter: str) -> Located:
+    """Every cell stays text, as it was typed."""
+    csv.field_size_limit(LONGEST_ROW)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    try:
+        records = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from None
+    names = [name.strip() for name in records[0][1]] if records else []
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{path} has two columns named `{repeated[0]}`")
+    for line, cells in records[1:]:
+        if len(cells) != len(names):
+            raise UserError(
+                f"{path}, line {line}: {len(cells)} cells, but the header {names!r:.200} has "
+                f"{len(names)}. The separator is {delimiter!r}; a cell that holds it needs quotes."
+            )
+        yield f"{path}, line {line}", {n: cell for n, cell in zip(names, cells, strict=True) if n}
+
+
+def _parquet(path: Path) -> list[Row]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        return _plain(parquet.read_table(path).to_pylist())
+    except (OSError, pyarrow.ArrowException) as error:
+        reason = first_line(error) if path.exists() else "it does not exist"
+        raise UserError(f"cannot read {path} as Parquet: {reason}") from None
+
+
+def _data_set(source: str, usual_split: str | None) -> list[Row]:
+    """`source` is NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    name, _, rest = source.partition(":")
+    config, _, split = rest.rpartition(":")
+    try:
+        found = datasets.load_dataset(name, config or None, split=split or None)
+    except Exception as error:  # The library has no common base class for them.
+        kind = "" if Path(name).is_dir() else ", which is no file here,"
+        reason = " ".join(str(error).split()[:40])
+        raise UserError(f"cannot load {source}{kind} as a data set: {reason}") from None
+    if isinstance(found, dict):
+        if len(found) > 1 and usual_split not in found:
+            raise UserError(f"{name} has the splits {', '.join(found)}: name one, as {name}:SPLIT")
+        found = found[usual_split if len(found) > 1 else next(iter(found))]
+    return _plain(found.to_list())
+
+
+def _plain(rows: list[Row]) -> list[Row]:
+    """Dates, decimals and the like become text, as they would in a JSON file."""
+    return json.loads(json.dumps(rows, default=str))

@@ -1,0 +1,1 @@
+"""Grade what a model answers, and say how sure the figures are."""

@@ -1,0 +1,60 @@
+"""`ds-latent eval`: from its arguments to a table. Bad input is refused before a model loads."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from ds_latent import files
+from ds_latent.config import Columns, EvalSet
+from ds_latent.config_file import load_eval_sets
+from ds_latent.data.problems import read_problems
+from ds_latent.errors import UserError
+from ds_latent.evaluation.table import render
+from ds_latent.rewards.grading import Grader
+
+
+def evaluate(arguments: Namespace) -> int:
+    sets, out = _named_sets(arguments), arguments.out
+    problems = {name: read_problems(s.data, columns=s.columns) for name, s in sets.items()}
+    inputs = [path for path in (arguments.config, *(s.data for s in sets.values())) if path]
+    if (
+        out
+        and out.exists()
+        and (out.is_dir() or any(p.exists() and out.samefile(p) for p in inputs))
+    ):
+        raise UserError(f"--out {out} is a folder or the data itself; name a new file")
+    grader = Grader(arguments.matcher)
+    from ds_latent.evaluation.suite import Suite
+    from ds_latent.model.folder import fetch, read_blueprint
+
+    if arguments.against:
+        read_blueprint(fetch(arguments.against))
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    temperature = arguments.temperature
+    if temperature is None and arguments.samples > 1:
+        temperature = 1.0
+    sampling = temperature, arguments.seed, arguments.samples
+    suite = Suite(problems, grader, *sampling, arguments.token_budget)
+    rows = suite.answer(arguments.model)
+    rival = suite.answer(arguments.against) if arguments.against else []
+    if out:
+        files.write_text(out, files.json_lines(rows + rival))
+    report = suite.report(rows, rival)
+    print(json.dumps(report) if arguments.json else render(report))
+    return 0
+
+
+def _named_sets(arguments: Namespace) -> dict[str, EvalSet]:
+    sets = load_eval_sets(arguments.config) if arguments.config else {}
+    given = {role: getattr(arguments, f"data.columns.{role}") for role in ("question", "answer")}
+    for word in arguments.data:
+        name, is_named, source = word.partition("=")
+        if not is_named or Path(word).exists():
+            name, source = Path(word).stem, word
+        if name in sets:
+            raise UserError(f"two sets are named {name}; write --data NAME=FILE to tell them apart")
+        sets[name] = EvalSet(data=Path(source), columns=Columns(**given))
+    if not sets:
+        raise UserError("name the problems with --data FILE, or with --config FILE")
+    return sets

@@ -1,0 +1,86 @@
+"""Evaluate a model, or two against each other, on named sets of problems."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+
+from ds_latent.data.problems import Problem
+from ds_latent.evaluation.estimates import majority, mean_interval, paired, pass_at
+from ds_latent.evaluation.rows import Row, grade_rows, summarise
+from ds_latent.model.reasoner import LatentReasoner
+from ds_latent.rewards.grading import Grader
+
+
+@dataclass(frozen=True)
+class Suite:
+    sets: Mapping[str, Sequence[Problem]]
+    grader: Grader
+    temperature: float | None = None
+    seed: int = 0
+    samples: int = 1
+    token_budget: int | None = None
+
+    def answer(self, model: Path) -> list[Row]:
+        reasoner = LatentReasoner.from_pretrained(model)
+        reasoner.token_budget = self.token_budget or reasoner.token_budget
+        every = [problem for problems in self.sets.values() for problem in problems]
+        reasoner.blueprint.check_questions([p.origin for p in every], [p.question for p in every])
+        rows = []
+        for name, problems in self.sets.items():
+            questions = [problem.question for problem in problems]
+            said = reasoner.generate(questions, True, self.temperature, self.seed, self.samples)
+            graded = grade_rows(problems, said, self.grader)
+            rows += [{"model": str(model), "set": name, **row} for row in graded]
+        return rows
+
+    def report(self, rows: Sequence[Row], rival: Sequence[Row] = ()) -> Row:
+        """Each set's summary under `sets`. At the top: the one set's, or the mean of all."""
+        sets = {}
+        for name in self.sets:
+            own, theirs = ([row for row in found if row["set"] == name] for found in (rows, rival))
+            sets[name] = summarise(own) | (self._sampled(own) if self.samples > 1 else {})
+            if theirs:
+                sets[name]["against"] = summarise(theirs) | paired(_scores(own), _scores(theirs))
+        return _mean(list(sets.values())) | {"sets": sets}
+
+    def _sampled(self, rows: Sequence[Row]) -> Row:
+        groups, size = list(_by_problem(rows)), self.samples
+        rights = [round(sum(row["accuracy"] for row in group)) for group in groups]
+        winners = [majority([row["answer"] for row in g], self.grader.match) for g in groups]
+        ks = sorted({2**n for n in range(size.bit_length())} | {size})
+        return {
+            **{f"pass@{k}": fmean(pass_at(k, size, right) for right in rights) for k in ks},
+            "majority": fmean(
+                0 if winner is None else group[winner]["accuracy"]
+                for group, winner in zip(groups, winners, strict=True)
+            ),
+        }
+
+
+def _by_problem(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    return (list(group) for _, group in groupby(rows, key=lambda row: row["index"]))
+
+
+def _scores(rows: Sequence[Row]) -> list[float]:
+    return [fmean(row["accuracy"] for row in group) for group in _by_problem(rows)]
+
+
+def _mean(summaries: list[Row]) -> Row:
+    """Every set weighs the same, as in the papers' tables. Counts add up."""
+    if len(summaries) == 1:
+        return dict(summaries[0])
+    merged: Row = {}
+    for key in summaries[0]:
+        values = [summary[key] for summary in summaries if summary[key] is not None]
+        if key in ("count", "timed_out", "better", "worse"):
+            merged[key] = sum(values)
+        elif key.endswith("_interval"):
+            centres = [summary[key.removesuffix("_interval")] for summary in summaries]
+            merged[key] = mean_interval(centres, values)
+        elif key == "against":
+            merged[key] = _mean(values)
+        else:
+            merged[key] = fmean(values) if values and key != "p_value" else None
+    return merged

@@ -1,0 +1,48 @@
+"""An evaluation's report as text."""
+
+from ds_latent.evaluation.rows import Row, caveats
+from ds_latent.records.tables import markdown_table
+
+
+def render(report: Row) -> str:
+    sets = list(report["sets"].items())
+    lines = sets + [("mean", report)] * (len(sets) > 1)
+    text = [markdown_table([_cells(name, summary) for name, summary in lines])]
+    if "against" in report:
+        text.append(markdown_table([_rival_cells(name, s["against"]) for name, s in lines]))
+    text += [f"{name}: {', '.join(caveats(s))}" for name, s in sets if caveats(s)]
+    return "\n\n".join(text)
+
+
+def _cells(name: str, summary: Row) -> dict[str, str]:
+    sampled = [key for key in summary if key.startswith(("pass@", "majority")) and key != "pass@1"]
+    low, high = summary["accuracy_interval"]
+    return {
+        "set": name,
+        "problems": str(summary["count"]),
+        "accuracy": _percent(summary["accuracy"]),
+        "95% interval": f"{100 * low:.1f} to {100 * high:.1f}",
+        **{key: _percent(summary[key]) for key in sampled},
+        "format": _percent(summary["format"]),
+        "thoughts": f"{summary['n_thoughts']:.2f}",
+        "tokens": f"{summary['n_tokens']:.2f}",
+        "coherence": _percent(summary["coherence"]),
+        "true equations": _percent(summary["true_equations"]),
+    }
+
+
+def _rival_cells(name: str, against: Row) -> dict[str, str]:
+    low, high = against["difference_interval"]
+    return {
+        "set": name,
+        "the other model": _percent(against["accuracy"]),
+        "our lead in points": f"{100 * against['difference']:+.1f}",
+        "95% interval": f"{100 * low:+.1f} to {100 * high:+.1f}",
+        "better on": str(against["better"]),
+        "worse on": str(against["worse"]),
+        "p": "" if against["p_value"] is None else f"{against['p_value']:.2g}",
+    }
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"

@@ -1,0 +1,67 @@
+"""Say once, with the likely cause, when an RL run cannot learn."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+from ds_latent.training.rollout import Rollout
+
+PATIENCE = 10
+_NEARLY_ALL = 0.9
+_CONSTANT_PART = {
+    "accuracy": "The problems are too hard or too easy, or the answers need reward.matcher.",
+    "coherence": "It needs thoughts that are equations; otherwise set reward.coherence to 0.",
+    "true_equations": "It needs thoughts that are equations; otherwise set its weight to 0.",
+}
+
+
+class Diagnosis:
+    def __init__(self, parts: Sequence[str], target: int) -> None:
+        """`parts` are the rewards that have a weight."""
+        self._parts, self._patience = parts, min(PATIENCE, target)
+        self._streaks: Counter[str] = Counter()
+        self._settled: set[str] = set()
+
+    def observe(
+        self, rollouts: Sequence[Rollout], metrics: Mapping[str, float | None]
+    ) -> list[str]:
+        """The warnings that this step completes the evidence for."""
+        found = [*_symptoms(metrics), *self._constant_parts(rollouts, metrics)]
+        self._streaks = Counter({symptom: self._streaks[symptom] + 1 for symptom in found})
+        due = [s for s in found if self._streaks[s] >= self._patience and s not in self._settled]
+        self._settled.update(due)
+        return [f"Warning: for {self._patience} steps, {symptom}" for symptom in due]
+
+    def _constant_parts(
+        self, rollouts: Sequence[Rollout], metrics: Mapping[str, float | None]
+    ) -> Iterator[str]:
+        groups = [list(group) for _, group in groupby(rollouts, key=lambda r: r.place)]
+        # A format that is always right has done its job; one that never is has its own warning.
+        for part in (part for part in self._parts if part != "format"):
+            cause = _CONSTANT_PART.get(part, "Check the function on the lines in rollouts/.")
+            symptom = f"{part} was the same within every group, so it teaches nothing. {cause}"
+            if any(len({r.reward.parts[part] or 0 for r in group}) > 1 for group in groups):
+                self._settled.add(symptom)
+            elif metrics["tied_groups"] != 1:
+                yield symptom
+
+
+def _symptoms(metrics: Mapping[str, float | None]) -> Iterator[str]:
+    if metrics["tied_groups"] == 1:
+        yield (
+            "every group was tied, so the rewards gave no gradient. The problems are too hard or "
+            "too easy, or the rollouts too alike: raise rl.temperature or rl.group_size."
+        )
+    if metrics["format"] == 0:
+        yield (
+            "no output was a well-formed `### answer`. Start from an SFT model that has finished "
+            "its curriculum, and check prompt.max_answer_tokens."
+        )
+    # A step's first update cannot be clipped, so it does not count.
+    later = 1 - 1 / max(1, metrics["updates"] or 0)
+    for kind in ("latents", "tokens"):
+        if later and (metrics[f"clipped_{kind}"] or 0) >= _NEARLY_ALL * later:
+            yield (
+                f"nearly every ratio of the {kind} was clipped after a step's first update. Lower "
+                "train.lr, rl.updates_per_step or rl.epochs."
+            )

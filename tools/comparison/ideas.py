@@ -1,0 +1,67 @@
+"""Ideas on trial. They are patched into the real trainer, until one earns a setting of its own."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from ds_latent.engine.zero import Engine
+from ds_latent.model import decoding, noise, replay
+from ds_latent.model.policy import Gaussian, Policy
+from ds_latent.training import rl
+
+
+@contextmanager
+def latent_temperature(temperature: float) -> Iterator[None]:
+    """Scale the latents' standard deviation, in rollouts and in the update."""
+    plain = Policy.next_latent
+
+    def next_latent(policy: Policy, hidden: Tensor) -> Gaussian:
+        mean, log_variance = plain(policy, hidden)
+        return Gaussian(mean, log_variance + 2 * math.log(temperature))
+
+    with patch.object(Policy, "next_latent", next_latent):
+        yield
+
+
+@contextmanager
+def antithetic(_: bool) -> Iterator[None]:
+    """Samples come in pairs with opposite latent noise. Stops and tokens stay independent."""
+
+    def paired_key(seed: int, step: int, place: int, sample: int) -> int:
+        return noise.noise_key(seed, step, place, sample // 2) & ~1 | sample % 2
+
+    def mirrored(keys: Tensor, slot: Tensor | int, width: int) -> Tensor:
+        return noise.latent_noise(keys >> 1, slot, width) * (1 - 2 * (keys & 1))[:, None]
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(rl, "noise_key", paired_key))
+        for module in (decoding, replay):
+            stack.enter_context(patch.object(module, "latent_noise", mirrored))
+        yield
+
+
+@contextmanager
+def head_lr_factor(factor: float) -> Iterator[None]:
+    """AdamW's step is linear in its rate, so stretching it gives the heads a rate of their own.
+
+    On one rank in fp32, where the weights are the master weights.
+    """
+    plain = Engine.step
+
+    def step(engine: Engine, lr: float) -> float | None:
+        heads = [w.data for name, w in engine.module.named_parameters() if ".lm." not in name]
+        before = [weight.clone() for weight in heads]
+        norm = plain(engine, lr)
+        for weight, old in zip(heads, before, strict=True):
+            weight.copy_(torch.lerp(old, weight, factor))
+        return norm
+
+    with patch.object(Engine, "step", step):
+        yield
+
+
+IDEAS = {f"idea.{f.__name__}": f for f in (latent_temperature, antithetic, head_lr_factor)}
