@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import sys
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ import yaml
 from support import tiny
 from support.runs import (
     REPOSITORY,
+    REWARDS,
     assert_same_run,
     execute,
     flags,
@@ -130,7 +132,32 @@ def test_a_bad_row_gets_one_message_before_any_model_loads(recipe, tmp_path):
     data = tiny.write_rows(tmp_path / "bad.jsonl", [*tiny.arithmetic(2), {"question": "1+1"}])
     settings = recipe("sft", "run", {"data.train": str(data), "model.path": str(tmp_path / "none")})
     output = execute("ds-latent", "sft", *flags(settings), "--nproc", 2, status=EXIT_REFUSED)
-    assert output == f"ds-latent: error: {data}, line 3: no `answer` (it has `question`)\n"
+    assert output.startswith(f"ds-latent: error: {data}, line 3: no `answer` (it has `question`)")
+    assert output.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_shows_an_example_without_weights(bases, tmp_path, capsys):
+    base = shutil.copytree(
+        bases["llama"], tmp_path / "base", ignore=lambda *_: ["model.safetensors"]
+    )
+    (data := tmp_path / "a.csv").write_text("start,rest,steps,answer\n2,+1+1,<<2+1=3>> <<3+1=4>>,4")
+    settings = {"model.path": base, "data.train": data, "run.dir": tmp_path / "run"}
+    settings |= {"data.columns.question": "{start}{rest}", "prompt.max_answer_tokens": 9}
+    words = [*flags(settings | {"train.steps": 4, "train.batch_size": 2}), "--dry-run"]
+    assert main(["sft", *words]) == 0
+    output = capsys.readouterr().out
+    for part in (
+        "(0.5 steps an epoch)",
+        "stage 1 from step 1, stage 2 from step 3",
+        r"'2+1+1\n<|start-latent|>'",
+        r"'<|end-latent|><<3+1=4>>\n### 4<|end|>'",
+        "'<|end-latent|>### 4<|end|>'",
+    ):
+        assert part in output
+    assert main(["rl", *words, "--reward.functions", f"{REWARDS}:constant"]) == 0
+    assert "reward    3.2 (accuracy 1.0" in capsys.readouterr().out
+    assert main(["rl", *words, "--reward.functions", f"{REWARDS}:not_a_number"]) == EXIT_REFUSED
     assert not (tmp_path / "run").exists()
 
 

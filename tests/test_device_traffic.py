@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ds_latent.model.decoding import Request, decode
 from ds_latent.model.replay import replay
-from ds_latent.training.grpo import LogProbs, rollout_losses
+from ds_latent.training.grpo import ByKind, LogProbs, rollout_losses
 
 HOST = torch.device("cpu")
 
@@ -59,7 +59,9 @@ def test_an_updates_forward_pass_never_waits(reasoner, estimator):
     with Traffic() as traffic:
         fixed = latents if estimator == "score" else None
         result = replay(reasoner.policy, reasoner.blueprint.grammar, paths, fixed)
-        rollout_losses(result, LogProbs.of(result), gains, 0.2, estimator == "score")
+        rollout_losses(
+            result, LogProbs.of(result), ByKind(gains, gains), (0.8, 1.2), estimator == "score"
+        )
         reasoner.explainer.log_probs(latents[:4].unflatten(0, (2, 2)), [[3, 4, 0], [0]])
     assert traffic.waits == 0
 
@@ -71,9 +73,9 @@ def test_decoding_waits_only_for_stop_decisions_and_tokens(reasoner):
         head.register_forward_hook(lambda *_: calls.append(1))
     with Traffic() as traffic:
         results = decode(reasoner.policy, reasoner.blueprint.grammar, requests_for(reasoner), 1.0)
-    assert len({path.n_thoughts for path, _ in results}) > 1
-    # Four more fetch the records at the end.
-    assert traffic.waits == len(calls) + 4
+    assert len({path.n_thoughts for path, *_ in results}) > 1
+    # Five more fetch the records at the end.
+    assert traffic.waits == len(calls) + 5
 
     with Traffic() as traffic:
         explained = reasoner.explainer.explain(torch.zeros(20, 2, 32, device="meta"), [0], 5)

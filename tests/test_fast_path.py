@@ -1,17 +1,21 @@
 """The cached, tree-shaped path against the slow reference, and what it must not compute."""
 
+import copy
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from support import reference, tiny
 from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
 
 from ds_latent.model.decoding import Request
+from ds_latent.model.linear import pooled_gradients, tune_linear_layers
 from ds_latent.model.noise import noise_key
 from ds_latent.model.replay import replay
-from ds_latent.training.grpo import LogProbs, rollout_losses
+from ds_latent.training.grpo import ByKind, LogProbs, rollout_losses
 
 QUESTIONS = ["7+5", "12-3+4-9+1", "3+3-2"]
 GROUP = 5
@@ -106,7 +110,9 @@ def test_loss_and_gradients_equal_the_reference_after_the_policy_moved(reasoner,
     fixed = None if estimator == "pathwise" else joined("latents")
     result = replay(policy, grammar, [g.path for g in generations], fixed, temperature)
     sampled = LogProbs(*(joined(f"{kind}_log_probs") for kind in ("latent", "stop", "token")))
-    choices, latents = rollout_losses(result, sampled, gains, 0.2, estimator == "score")
+    counts = [(g.path.n_decisions(grammar) + len(g.tokens), g.n_latents) for g in generations]
+    shares = ByKind(*(gains / torch.tensor(counts).clamp(min=1).T))
+    choices, latents = rollout_losses(result, sampled, shares, (0.8, 1.2), estimator == "score")
     expected = sum(
         reference.ppo_loss(
             reference.rl_actions(policy, grammar, r, temperature, estimator), o, gain
@@ -153,3 +159,21 @@ def test_long_answers_outgrow_the_cache_and_still_equal_the_reference(tmp_path):
     generations = reasoner.roll_out(requests_for(reasoner), 1.0)
     assert max(len(g.tokens) for g in generations) > 40
     assert all(g.tokens == slow_twin(reasoner, g, 1.0).tokens for g in generations[::2])
+
+
+@pytest.mark.parametrize("kind", [Conv1D, torch.nn.Linear, partial(torch.nn.Linear, bias=False)])
+def test_tuned_layers_of_real_size_give_plain_outputs_and_gradients(kind):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(kind(300, 300), torch.nn.Tanh())
+    tune_linear_layers(tuned := copy.deepcopy(plain))
+    inputs = [torch.randn(shape) for shape in [(1, 40, 300), (2, 3, 300), (0, 300), (300,)]]
+
+    def loss(model):
+        model(inputs[0])  # A call that nothing depends on.
+        return sum(model(model(x)).square().sum() for x in inputs)
+
+    with pooled_gradients():
+        pooled = loss(tuned)
+    assert_close(gradients(tuned, pooled), gradients(plain, loss(plain)), **CLOSE)
+    with torch.no_grad():
+        assert_close([tuned(x) for x in inputs], [plain(x) for x in inputs], **CLOSE)

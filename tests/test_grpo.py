@@ -8,8 +8,16 @@ from support import tiny
 
 from ds_latent.model.decoding import Request
 from ds_latent.model.noise import Draw, _splitmix, choose, latent_noise, noise_key
-from ds_latent.model.replay import replay
-from ds_latent.training.grpo import advantages, ratio, surrogate
+from ds_latent.model.policy import Gaussian
+from ds_latent.model.replay import Replay, replay
+from ds_latent.training.grpo import (
+    ByKind,
+    action_weights,
+    advantages,
+    kl_to_start,
+    ratio,
+    surrogate,
+)
 
 
 def test_advantages_use_the_sample_deviation():
@@ -21,22 +29,59 @@ def test_a_tied_group_gets_exactly_zero(rewards):
     assert advantages(rewards) == [0.0] * len(rewards)
 
 
-def test_the_surrogate_clips_only_gains_and_averages_within_a_rollout():
-    log_ratio = torch.tensor([1.5, 0.5, 1.5, 0.5, 1.0]).log().requires_grad_()
-    result = surrogate(
-        log_ratio, torch.tensor([0, 0, 1, 1, 1]), torch.tensor([2.0, -3.0, 7.0]), 0.2
+def test_advantages_without_the_deviation():
+    assert advantages([1, 0, 0, 0], scaled=False) == [0.75, -0.25, -0.25, -0.25]
+
+
+def test_a_part_of_the_reward_is_centred_alone_and_divided_by_the_wholes_deviation():
+    assert advantages([1, 0, 0, 0], part=[0.1, 0.1, 0, 0]) == pytest.approx(
+        [0.1, 0.1, -0.1, -0.1], rel=1e-5
     )
-    # The third rollout has no action, and a mean over none is 0.
-    assert result.loss.item() == pytest.approx(-2 * (1.2 + 0.5) / 2 + 3 * (1.5 + 0.8 + 1) / 3)
-    assert (result.clipped, result.actions) == (4, 5)
+    assert advantages([1, 1], part=[0.5, 0]) == advantages([1, 0], part=[0.1, 0.1]) == [0, 0]
+
+
+def test_rollouts_or_actions_weigh_the_same():
+    assert action_weights([1, 3, 0, 4], "rollout") == [1 / 4, 1 / 12, 1 / 4, 1 / 16]
+    assert action_weights([1, 3, 0, 4], "token") == [1 / 8] * 4
+
+
+@pytest.mark.parametrize(
+    ("high", "loss", "clipped", "slopes"),
+    [
+        (1.2, -(1.2 + 0.5) + (1.5 + 0.8 + 1), 4, [0, -0.5, 1.5, 0, 1]),
+        (1.6, -(1.5 + 0.5) + (1.5 + 0.8 + 1), 2, [-1.5, -0.5, 1.5, 0, 1]),
+    ],
+)
+def test_the_surrogate_clips_only_gains(high, loss, clipped, slopes):
+    log_ratio = torch.tensor([1.5, 0.5, 1.5, 0.5, 1.0]).log().requires_grad_()
+    result = surrogate(log_ratio, torch.tensor([1.0, 1, -1, -1, -1]), (0.8, high))
+    assert (result.loss.item(), result.clipped, result.actions) == (pytest.approx(loss), clipped, 5)
+    assert result.kl.item() == pytest.approx(-2 * math.log(1.5 * 0.5))
     result.loss.backward()
-    assert log_ratio.grad.tolist() == pytest.approx([0, -0.5, 1.5, 0, 1])
+    assert log_ratio.grad.tolist() == pytest.approx(slopes)
+
+
+def test_the_kl_to_the_start():
+    def one_thought(mean, variance, stop, token):
+        gaussian = Gaussian(
+            torch.tensor([[mean, 0.0]] * 2), torch.tensor([[variance, 1]] * 2).log()
+        )
+        is_fed, path = torch.tensor([True, False]), torch.tensor([0, 0])
+        stops, tokens = torch.tensor([stop, 0.5]).log(), torch.tensor([token]).log()
+        return Replay(gaussian, gaussian.mean, path, is_fed, path == 0, stops, path[:1], tokens)
+
+    weights = ByKind(torch.tensor([1 / 3]), torch.tensor([0.5]))
+    found = kl_to_start(one_thought(3, 1.0, 0.5, 0.2), one_thought(1, 4.0, 0.25, 0.8), weights)
+    # The start's probabilities are 1/2, 1 and 4 times ours; each adds r - 1 - ln r.
+    assert found.tokens.item() == pytest.approx((2.5 - math.log(2)) / 3)
+    # One dimension of two differs, by ln 2 + (1 + 2**2) / 8 - 1/2. The dropped latent is left out.
+    assert found.latents.item() == pytest.approx(0.5 * (math.log(2) + 1 / 8) / 2)
 
 
 @pytest.mark.parametrize("log_ratio", [4.0, 50.0, 1e6])
 def test_a_huge_ratio_stays_finite_and_keeps_its_corrective_gradient(log_ratio):
     value = torch.tensor([log_ratio], requires_grad=True)
-    loss = surrogate(value, torch.tensor([0]), torch.tensor([-1.0]), 0.2).loss
+    loss = surrogate(value, torch.tensor([-1.0]), (0.8, 1.2)).loss
     loss.backward()
     assert loss.isfinite()
     assert value.grad.item() == pytest.approx(math.exp(min(log_ratio, 10)), rel=1e-5)
@@ -44,7 +89,7 @@ def test_a_huge_ratio_stays_finite_and_keeps_its_corrective_gradient(log_ratio):
 
 def test_a_filler_with_a_huge_ratio_adds_nothing():
     value = torch.tensor([1e30, -1e30], requires_grad=True)
-    loss = surrogate(value, torch.tensor([0, 0]), torch.zeros(1), 0.2).loss
+    loss = surrogate(value, torch.zeros(2), (0.8, 1.2)).loss
     loss.backward()
     assert (loss.item(), value.grad.tolist()) == (0, [0, 0])
     assert ratio(torch.zeros(1)) == 1

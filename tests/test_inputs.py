@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from support.runs import REPOSITORY, SHARED
+from support.runs import REPOSITORY
 
 from ds_latent.config import SETTINGS
-from ds_latent.config_file import dump_config, load_config, parse_override
+from ds_latent.config_file import dump_config, load_config, load_eval_sets, parse_override
 from ds_latent.data.arithmetic import draw_splits
 from ds_latent.data.problems import fingerprint, read_problems
 from ds_latent.demo.pipeline import SPLITS
@@ -76,7 +76,7 @@ def test_raw_gsm8k_and_numeric_answers(file, answer, steps, read):
         ('{"question": "q", "steps": []}', "no `answer`"),
         ('{"question": "q", "answer": NaN}', "`answer` should be text"),
         ('{"question": "q", "answer": "1"}', "SFT needs `steps`"),
-        ('{"question": "q", "steps": "a", "answer": "1"}', "`steps` should be a list"),
+        ('{"question": "q", "steps": 5, "answer": "1"}', "`steps` should be a list"),
         ('{"question": "q", "steps": ["a", 2], "answer": "1"}', "step 2 should be text"),
         ('{"question": "q", "steps": [], "answer": "### 1"}', "holds ###"),
     ],
@@ -97,14 +97,6 @@ def test_a_bad_row_is_named(file, row, complaint):
 def test_a_bad_file_is_named(file, content, complaint):
     with pytest.raises(UserError, match=f"data.jsonl.*{complaint}"):
         read_problems(file(content))
-
-
-@pytest.mark.skipif(not (SHARED / "data").is_dir(), reason="needs the public data sets")
-def test_the_public_data_sets():
-    gsm8k = read_problems(SHARED / "data/gsm8k_train.jsonl", need_steps=True)
-    assert (len(gsm8k), sum(not p.steps for p in gsm8k)) == (7473, 95)
-    assert all(re.fullmatch(r"-?\d+", problem.answer) for problem in gsm8k)
-    assert all(p.steps for p in read_problems(SHARED / "data/prosqa_valid.json", need_steps=True))
 
 
 def test_the_demo_splits_share_no_question_and_their_sums_are_right():
@@ -202,11 +194,10 @@ def test_a_deepspeed_json_is_merged_but_cannot_overrule_a_setting(file):
         )
 
 
-@pytest.mark.parametrize(
-    "recipe", sorted((REPOSITORY / "configs").glob("*.yaml")), ids=lambda p: p.name
-)
+@pytest.mark.parametrize("recipe", sorted((REPOSITORY / "configs").iterdir()), ids=lambda p: p.name)
 def test_every_shipped_recipe_parses(recipe):
-    config = load_config(recipe.stem.rpartition("-")[2], recipe, {})
+    command = recipe.stem.rpartition("-")[2]
+    config = load_eval_sets(recipe) if command == "eval" else load_config(command, recipe, {})
     if recipe.name == "llama-3.2-1b-rl.yaml":
         assert config.rl.latent_gradient == "score"
 

@@ -93,8 +93,8 @@ def test_a_newer_format_is_refused_by_name(models, tmp_path):
     manifest = shutil.copytree(models["gpt2"], tmp_path / "model") / "ds_latent.json"
     content = json.loads(manifest.read_text())
     assert content["libraries"]["torch"] == torch.__version__
-    manifest.write_text(json.dumps(content | {"format": 2}))
-    with pytest.raises(UserError, match="is in format 2"):
+    manifest.write_text(json.dumps(content | {"format": 99}))
+    with pytest.raises(UserError, match="is in format 99"):
         LatentReasoner.from_pretrained(manifest.parent)
 
 
@@ -165,8 +165,9 @@ class Published(nn.Module):
         vectors, explanations = list(self.embedding(torch.tensor(prompt))), []
         for slot in range(4):
             hidden, _ = reference.forward(self.base_causallm, vectors)
-            latent = self.latent_head.mean(self.latent_head.fc(hidden))
-            if slot % 2 == 0 and self.end_head.fc(latent).argmax() == 1:
+            has_heads = hasattr(self, "end_head")
+            latent = self.latent_head.mean(self.latent_head.fc(hidden)) if has_heads else hidden
+            if has_heads and slot % 2 == 0 and self.end_head.fc(latent).argmax() == 1:
                 break
             vectors.append(latent)
             if slot % 2:
@@ -198,6 +199,25 @@ def test_an_import_computes_what_the_published_layout_computed(tmp_path, archite
         tokens, explanations = published.solve(generation.path.prompt, codec.eos)
         assert generation.tokens == tokens
         assert generation.thoughts == [codec.decode(ids).strip() for ids in explanations]
+
+
+@pytest.mark.parametrize("method", ["SIM-CoT", "Coconut"])
+def test_an_import_without_heads_feeds_the_hidden_state_back(tmp_path, method):
+    base, file = tiny.write_lm(tmp_path, "gpt2", max_position_embeddings=160), tmp_path / "a.pt"
+    published = Published(base)
+    del published.latent_head, published.end_head
+    state = published.state_dict().items()
+    torch.save({k: v for k, v in state if method == "SIM-CoT" or "expainable" not in k}, file)
+    with pytest.raises(UserError, match="--max-thoughts"):
+        import_published(file, str(base), 2, None)
+    import_published(file, str(base), 2, 2).save_pretrained(tmp_path / "out")
+    reasoner = LatentReasoner.from_pretrained(tmp_path / "out")
+    codec = reasoner.blueprint.policy
+    for generation in reasoner.generate(QUESTIONS):
+        tokens, explanations = published.solve(generation.path.prompt, codec.eos)
+        thoughts = [codec.decode(ids).strip() for ids in explanations]
+        assert (generation.tokens, generation.n_latents) == (tokens, 4)
+        assert generation.thoughts == (thoughts if method == "SIM-CoT" else None)
 
 
 @pytest.mark.parametrize(

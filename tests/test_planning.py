@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ds_latent.config import SftConfig, TrainConfig
 from ds_latent.data.schedule import Schedule
 from ds_latent.engine.balance import Load, balance, cut, rank_loads, split, total
+from ds_latent.model.settings import ModelSettings
 from ds_latent.training.examples import divide_steps
 from ds_latent.training.plan import Plan, plan_curriculum, target_step
 
@@ -75,6 +76,7 @@ def test_a_decay_ends_above_zero_and_stays_there(schedule, rates):
 @pytest.mark.parametrize(
     ("stage", "cap", "thoughts", "text"),
     [
+        (0, 0, [], []),
         (0, 2, [], ["a", "b", "c"]),
         (1, 2, ["a"], ["b", "c"]),
         (2, 2, ["a", "b\nc"], []),
@@ -82,7 +84,7 @@ def test_a_decay_ends_above_zero_and_stays_there(schedule, rates):
     ],
 )
 def test_which_steps_become_thoughts(stage, cap, thoughts, text):
-    assert divide_steps(["a", "b", "c"], stage, cap) == (thoughts, text)
+    assert divide_steps(["a", "b", "c"], ModelSettings(2, cap, stage)) == (thoughts, text)
 
 
 GROUPS = st.lists(

@@ -13,7 +13,9 @@ from ds_latent.data.problems import Problem
 from ds_latent.errors import UserError
 from ds_latent.records.rollout_lines import KEYS
 from ds_latent.rewards import answers_match, coherence
-from ds_latent.rewards.scoring import Scorer, grade
+from ds_latent.rewards.grading import Grader
+from ds_latent.rewards.scoring import Scorer
+from ds_latent.rewards.truth import holds, verdicts
 
 CASES = Path(__file__).with_name("cases")
 PROBLEM = Problem(0, "48/2+48", None, "72", columns={"level": 3})
@@ -52,6 +54,52 @@ def test_coherence_cases(case):
 )
 def test_further_answers(gold, prediction, match):
     assert answers_match(gold, prediction) is match
+
+
+def test_an_answer_that_takes_too_long_is_counted_apart_and_harms_no_other():
+    grade = Grader()
+    for endless in (
+        r"(9^{999})^{(9^{999})}",
+        r"((99^{999})^{999})^{999}",
+        r"\binom{9^{99}}{9^{98}}",
+    ):
+        found = grade("1", f"### {endless}", None)
+        assert (found.accuracy, found.timed_out) == (0, True)
+    assert not grade("1", r"### \frac{3}{2}", None).timed_out
+    assert grade(r"2\sqrt{3}", r"### \sqrt{12}", None).accuracy == 1
+
+
+PIECES = [
+    *"0123456789+-*/^!(){}.,%$ e=x\n\ud800\0",
+    r"\frac",
+    r"\sqrt",
+    r"\boxed",
+    r"\text",
+    r"\pi",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=10).map("".join))
+def test_no_text_crashes_the_matcher_or_the_check_of_equations(text):
+    assert answers_match("7", text) in (True, False)
+    assert answers_match(f"a{text}", f"A{text}")
+    assert holds(text, "7") in (True, False)
+
+
+@pytest.mark.parametrize(
+    ("thought", "found"),
+    [
+        ("<<48/2=24>>", [True]),
+        ("<<2+3*4=20>>\n<<(2+3)*4=20>>", [False, True]),
+        ("<<.1+.2=.3>> <<1,000*-2=-2,000>> <<20%*$50=10>> <<1/4=25%>>", [True] * 4),
+        ("<<10/3=3.33>> <<10/3=3.34>> <<10/3=3>>", [True, False, False]),
+        ("<<1/0=0>> <<9**9**9=1>> <<2(3)=6>> <<n=1>> <<1+=1>> <<7//2=3>>", [False] * 6),
+        ("<<3+4", [False]),
+        ("", []),
+    ],
+)
+def test_true_equations(thought, found):
+    assert verdicts([thought]) == found
 
 
 def test_latex_is_compared_off_the_main_thread_too():
@@ -94,13 +142,15 @@ def test_a_thought_of_several_equations_has_the_last_result_and_all_operands():
     ],
 )
 def test_only_the_format_reward_wants_the_mark_first(output, accuracy, well_formed):
-    found = grade("72", output, None)
+    found = Grader()("72", output, None)
     assert (found.accuracy, found.format) == (accuracy, well_formed)
 
 
 def score(outputs, problem=PROBLEM, **weights):
     scorer = Scorer(RewardConfig(**weights), [problem], KEYS)
-    completions = [SimpleNamespace(output=o, tokens=[1, 2], thoughts=COHERENT) for o in outputs]
+    completions = [
+        SimpleNamespace(output=o, tokens=[1, 2], n_thoughts=2, thoughts=COHERENT) for o in outputs
+    ]
     return scorer, scorer([(problem, completion) for completion in completions])
 
 
@@ -114,6 +164,22 @@ def test_without_accuracy_coherence_pays_alone_and_needs_no_gold():
     scorer, rewards = score(["### 72", "### 70"], Problem(0, "q", None, None), accuracy=0)
     assert [reward.score for reward in rewards] == pytest.approx([0.6, 0.55])
     assert scorer.formula == "0.5 * format + 0.1 * coherence"
+
+
+def test_truth_and_the_thought_penalty_count_only_with_a_right_answer():
+    scorer, rewards = score(["### 72", "### 70"], true_equations=0.3, thought_penalty=0.02)
+    found = [number for reward in rewards for number in (reward.score, reward.from_thoughts)]
+    assert found == pytest.approx([1.6 + 0.3 - 0.04, 0.4, 0.5, 0])
+    assert scorer.formula.endswith("0.3 * true_equations * accuracy - 0.02 * n_thoughts * accuracy")
+
+
+def test_a_matcher_judges_accuracy_and_is_named_when_it_fails(function):
+    matcher = function("return {'seventy-two': gold == '72', 'x': 'yes'}[answer]", "gold, answer")
+    _, rewards = score(["### seventy-two", "none"], matcher=matcher)
+    assert [reward.grade.accuracy for reward in rewards] == [1, 0]
+    for output, complaint in {"### 72": "raised KeyError", "### x": "returned 'yes'"}.items():
+        with pytest.raises(UserError, match=f"matcher .*mine.py:mine {complaint}"):
+            score([output], matcher=matcher)
 
 
 @pytest.fixture

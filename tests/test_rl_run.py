@@ -64,7 +64,7 @@ def test_tied_groups_cost_no_update(on_ranks, recipe, models, tmp_path):
     on_ranks(2, train, "rl", recipe("rl", "run", changes | {"train.weight_decay": 0.5}))
     run = tmp_path / "run"
     assert {(m["updates"], m["tied_groups"], m["loss"]) for m in metrics(run)} == {(0, 1, 0)}
-    assert "Warning: 4 steps in a row made no update" in (run / "train.log").read_text()
+    assert "Warning: for 4 steps, every group was tied" in (run / "train.log").read_text()
     # Nothing reads thoughts, so none is decoded; the explainer still reaches the model folder.
     assert {(r["advantage"], r["update_rank"], r["thoughts"]) for r in rollouts(run)[4]} == {
         (0, None, None)

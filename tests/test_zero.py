@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from ds_latent import LatentReasoner
 from ds_latent.data.schedule import Schedule
 from ds_latent.model.noise import noise_key
-from ds_latent.rewards.scoring import grade
+from ds_latent.rewards.answers import is_well_formed
 
 LR, BATCH, GROUP, STEPS = 1e-3, 5, 4, 2
 # Chains of 0 to 4 steps, so that ranks' loops differ in length and the cap of 3 is passed.
@@ -110,9 +110,7 @@ def plain_rl(model, estimator):
             group = [reference.roll_out(policy, grammar, prompt, key, 1.0) for key in keys]
             texts = [blueprint.policy.decode(r.tokens) for r in group]
             scores = rewards.varied([row["question"]] * GROUP, [r.tokens for r in group])
-            scores = [
-                s + 0.5 * grade(None, t, None).format for s, t in zip(scores, texts, strict=True)
-            ]
+            scores = [s + 0.5 * is_well_formed(t) for s, t in zip(scores, texts, strict=True)]
             gains = [(score - mean(scores)) / (stdev(scores) + 1e-6) for score in scores]
             with torch.no_grad():
                 groups.append([(r, actions(r), gain) for r, gain in zip(group, gains, strict=True)])

@@ -14,6 +14,7 @@ from ds_latent.data.arithmetic import draw_splits
 from ds_latent.engine.spawn import forward_signals
 from ds_latent.errors import UserError
 from ds_latent.records.run_folder import read_lines
+from ds_latent.report.page import write_report
 
 SPLITS = {"sft": 1000, "test": 1000, "val": 250, "rl": 12000}
 _MARKER = "demo.json"
@@ -46,6 +47,7 @@ def run_demo(out: Path) -> int:
         f"\nAccuracy on {SPLITS['test']} unseen problems: {before:.1f}% after SFT, "
         f"{after:.1f}% after RL ({after - before:+.1f} points)"
     )
+    print(f"Open the report: {write_report(out / 'rl')}")
     print(f"Ask it yourself: ds-latent generate {shlex.quote(str(out / 'rl/model'))} '7+5-3'")
     return 0
 

@@ -54,12 +54,16 @@ def _matrix(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
 def _product(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     is_large = matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() > _CACHED_WEIGHTS
     if not is_large or (inputs.shape[:-1].numel() < _FEW_ROWS and not matrix.is_contiguous()):
         return nn.functional.linear(inputs, matrix, bias)
     # With the weight on the left, a processor's BLAS streams it instead of repacking it.
-    outputs = (matrix @ inputs.flatten(0, -2).T).T.contiguous()
+    outputs = (matrix @ _rows(inputs).T).T.contiguous()
     return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], len(matrix))
 
 
@@ -92,5 +96,5 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.calls.append((ctx.saved_tensors[0].flatten(0, -2), slopes[0].flatten(0, -2)))
+        ctx.calls.append((_rows(ctx.saved_tensors[0]), _rows(slopes[0])))
         return _product(slopes[0], _matrix(ctx.layer).T, None), None, None, None

@@ -23,9 +23,12 @@ class _Thought:
 
 def coherence(thoughts: Sequence[str], answer: str) -> float:
     """The share of thoughts whose result is used. The arithmetic is not checked."""
+    return sum(used_thoughts(thoughts, answer)) / len(thoughts) if thoughts else 0.0
+
+
+def used_thoughts(thoughts: Sequence[str], answer: str) -> list[bool]:
     parsed = [_parse(thought) for thought in thoughts]
-    used = sum(_is_used(thought, parsed[i + 1 :], answer) for i, thought in enumerate(parsed))
-    return used / len(parsed) if parsed else 0.0
+    return [_is_used(thought, parsed[i + 1 :], answer) for i, thought in enumerate(parsed)]
 
 
 def _is_used(thought: _Thought, later: list[_Thought], answer: str) -> bool:

@@ -10,7 +10,7 @@ from ds_latent.errors import UserError
 from ds_latent.rewards.functions import RewardFunction
 from ds_latent.rewards.grading import Grade, Grader
 
-_BUILT_IN = ("accuracy", "format", "coherence", "true_equations")
+BUILT_IN = ("accuracy", "format", "coherence", "true_equations")
 
 
 class Completion(Protocol):
@@ -35,7 +35,7 @@ class Reward:
 
     @property
     def parts(self) -> dict[str, Any]:
-        return {name: getattr(self.grade, name) for name in _BUILT_IN} | self.extras
+        return {name: getattr(self.grade, name) for name in BUILT_IN} | self.extras
 
 
 class Scorer:
@@ -76,7 +76,7 @@ class Scorer:
     @property
     def parts(self) -> list[str]:
         """The keys of `Reward.parts` that have a weight."""
-        weights = {name: getattr(self._weights, name) for name in _BUILT_IN}
+        weights = {name: getattr(self._weights, name) for name in BUILT_IN}
         weights |= {f"reward/{function.name}": function.weight for function in self._functions}
         return [name for name, weight in weights.items() if weight]
 

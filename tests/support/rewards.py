@@ -47,3 +47,11 @@ def one_short_on_rank_1(completions):
 
 def not_a_number(completions):
     return [float("nan")] * len(completions)
+
+
+def longer_thoughts(thoughts):
+    return [len("".join(decoded)) / 10 for decoded in thoughts]
+
+
+def anything_goes(gold, answer):
+    return True

@@ -13,3 +13,53 @@ screen:
     pathwise, twice the noise: {idea.latent_temperature: 2}
     pathwise, antithetic: {idea.antithetic: true}
     pathwise, heads 10 times faster: {idea.head_lr_factor: 10}
+    pathwise, heads 10 times slower: {idea.head_lr_factor: 0.1}
+    pathwise, faster: {train.lr: 3.0e-4}
+    pathwise, faster but for the heads: {train.lr: 3.0e-4, idea.head_lr_factor: 0.1}
+
+confirm:
+  tasks: [demo, long]
+  seeds: [0, 1, 2]
+  lrs: [1.0e-5, 3.0e-5, 1.0e-4, 3.0e-4]
+  settings: {train.steps: 400, eval.every: 50}
+  variants:
+    published: {rl.latent_gradient: score, rl.updates_per_step: 8}
+    none: {rl.latent_gradient: none}
+    pathwise: {}
+
+rewards:
+  tasks: [demo]
+  seeds: [0, 1, 2]
+  settings: {train.steps: 400, eval.every: 50, train.lr: 1.0e-4}
+  variants:
+    default: {}
+    no coherence: {reward.coherence: 0}
+    coherence alone: {reward.accuracy: 0}
+    coherence alone, mixed: {reward.accuracy: 0, rl.latent_gradient: mixed}
+    with true equations: {reward.true_equations: 0.5}
+
+longer:
+  tasks: [demo]
+  settings: {train.steps: 2000, eval.every: 100, train.lr: 1.0e-4}
+  variants:
+    default: {}
+
+thoughts:
+  tasks: [padded]
+  seeds: [0, 1, 2]
+  settings: {train.steps: 200, eval.every: 50, train.lr: 1.0e-4, reward.coherence: 0}
+  variants:
+    no penalty: {}
+    penalty 0.02: {reward.thought_penalty: 0.02}
+
+baselines:
+  tasks: [demo]
+  command: sft
+  seeds: [0, 1, 2]
+  variants:
+    no chain of thought: {latent.max_thoughts: 0, sft.explainer_weight: 0}
+    text chain of thought:
+      {sft.last_stage: 0, sft.explainer_weight: 0, prompt.max_answer_tokens: 32}
+    Coconut: {latent.heads: false, sft.first_stage: 0, sft.explainer_weight: 0}
+    SIM-CoT: {latent.heads: false, sft.first_stage: 0}
+    ATP-Latent: {}
