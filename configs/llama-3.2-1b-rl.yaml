@@ -16,6 +16,7 @@ train:
   max_grad_norm: 1.0
 rl:
   latent_gradient: score
+  head_lr_factor: 1
   group_size: 8
   updates_per_step: 8
   temperature: 1.0

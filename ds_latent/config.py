@@ -227,6 +227,8 @@ class RlConfig(Section):
     """Passes over a step's mini-batches."""
     latent_gradient: LatentGradient = "pathwise"
     """How the latents get their gradient: pathwise, score, none or mixed."""
+    head_lr_factor: NonNegative | None = None
+    """The heads learn at this multiple of train.lr. Default: a resumed run's own, or 0.1."""
     temperature: Positive = 1.0
     """The sampling temperature of stop decisions and answer tokens."""
     clip: Positive = 0.2

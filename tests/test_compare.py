@@ -13,9 +13,10 @@ TOOL = sys.executable, REPOSITORY / "tools/compare.py"
 
 
 def test_a_study_stops_continues_and_reports_its_own_runs(tmp_path):
-    ideas = {"idea.latent_temperature": 3, "idea.antithetic": True, "idea.head_lr_factor": 2}
-    study = {"tasks": ["demo"], "command": "sft", "seeds": [0, 1], "lrs": [1e-9, 1e-2]}
-    study["settings"] = {"train.steps": 12, "train.warmup_steps": 0, "latent.max_thoughts": 1}
+    ideas = {"idea.latent_temperature": 3, "idea.antithetic": True}
+    study = {"tasks": ["demo"], "command": "sft", "seeds": [0, 1], "lrs": [1e-9, 3e-3]}
+    study["settings"] = {"train.steps": 30, "train.warmup_steps": 0, "latent.max_thoughts": 1}
+    study["settings"]["train.batch_size"] = 16
     study["settings"] |= {"prompt.max_answer_tokens": 3, "prompt.max_explanation_tokens": 2}
     study["variants"] = {"ideas": ideas}
     (tmp_path / "studies.yaml").write_text(yaml.safe_dump({"short": study}))
@@ -29,7 +30,7 @@ def test_a_study_stops_continues_and_reports_its_own_runs(tmp_path):
 
     (line,) = json.loads(execute(*command, "--json").splitlines()[-1])["short"]
     assert finished.stat().st_mtime == written
-    assert line["lr"] == 1e-2
+    assert line["lr"] == 3e-3
     runs = [Path(run) for run in line["runs"]]
     assert metrics(runs[0]) != metrics(runs[1])
     found = [json.loads((run / "result.json").read_text())["test"]["accuracy"] for run in runs]

@@ -80,7 +80,11 @@ def small(tmp_path_factory):
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "intermediate_size": 4, "head_dim": 2}
     base = tiny.write_lm(root / "base", initializer_range=0.7, **sizes)
     shape = {"latent.per_thought": 1, "latent.max_thoughts": 1, "prompt.max_answer_tokens": 1}
-    tiny.make_reasoner(base, **shape).save_pretrained(root / "model")
+    reasoner = tiny.make_reasoner(base, **shape)
+    # A stop head that heeds its latent, so that the estimators' targets lie far apart.
+    for weight in reasoner.policy.stop_head.parameters():
+        weight.data *= 4
+    reasoner.save_pretrained(root / "model")
     return root / "model"
 
 
@@ -110,4 +114,4 @@ def test_the_mean_gradient_is_the_expected_one(on_ranks, recipe, small, tmp_path
 
     own = TARGETS[estimator]
     assert error(own) < 0.1
-    assert all(error(other) > 0.25 for other in set(TARGETS.values()) - {own})
+    assert min(map(error, set(TARGETS.values()) - {own})) > 0.25

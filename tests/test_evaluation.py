@@ -110,7 +110,7 @@ def test_batch_size_and_ranks_change_no_result(evaluate, on_ranks, recipe, model
     report = json.loads(evaluate(*words))
     assert json.loads(evaluate(*words, "--token-budget", 1)) == report
     changes = {"data.val": str(data), "eval.max_problems": None, "engine.zero_stage": 3}
-    on_ranks(2, train, "rl", recipe("rl", "run", changes), 0)
+    on_ranks(2, train, "rl", recipe("rl", "run", changes), 1)
     (line,), summary = lines(tmp_path / "run/eval.jsonl"), report["sets"]["train"]
     assert {key: line[key] for key in summary} == summary
     assert "50 of 50 validation questions are also" in (tmp_path / "run/train.log").read_text()

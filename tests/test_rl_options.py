@@ -4,7 +4,7 @@ from statistics import mean
 
 import pytest
 import torch
-from support import reference
+from support import reference, tiny
 from support.runs import REWARDS, assert_same_run, metrics, rollouts, train
 
 from ds_latent import LatentReasoner
@@ -74,7 +74,6 @@ OPTIONS = {
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_options_hold_across_layouts_and_a_resume(on_ranks, recipe, tmp_path, stage):
     layout = {"engine.zero_stage": stage, "engine.token_budget": 30}
-    layout |= {"engine.gather_for_decoding": False}
     on_ranks(1, train, "rl", recipe("rl", "one", OPTIONS))
     on_ranks(2, train, "rl", recipe("rl", "two", OPTIONS | layout))
     for two, one in zip(metrics(tmp_path / "two"), metrics(tmp_path / "one"), strict=True):
@@ -108,8 +107,14 @@ def test_the_latent_noise_is_the_heads_standard_deviation(models):
 
 
 def test_each_cause_of_not_learning_is_named_once(on_ranks, recipe, tmp_path):
-    functions = [f"{REWARDS}:shorter", f"{REWARDS}:constant"]
-    changes = {"reward.functions": functions, "reward.coherence": 0, "train.steps": 13}
+    hopeless = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "7+5", "answer": "unsayable"}])
+    functions = [f"{REWARDS}:varied", f"{REWARDS}:constant"]
+    changes = {
+        "reward.functions": functions,
+        "reward.coherence": 0,
+        "train.steps": 13,
+        "data.train": str(hopeless),
+    }
     changes |= {"prompt.max_answer_tokens": 2, "rl.updates_per_step": 2, "rl.clip": 1e-6}
     on_ranks(
         1,
@@ -118,11 +123,11 @@ def test_each_cause_of_not_learning_is_named_once(on_ranks, recipe, tmp_path):
         recipe(
             "rl",
             "run",
-            changes | {"rl.latent_gradient": "score", "rl.epochs": 6, "rl.temperature": 0.05},
+            changes | {"rl.latent_gradient": "score", "rl.epochs": 2},
         ),
     )
     found = "\n".join(warnings(tmp_path / "run"))
-    assert "reward/shorter" not in found
+    assert "reward/varied" not in found
     for cause in ("accuracy was the same", "reward/constant was the same", "ratio of the latents"):
         assert found.count(cause) == 1
 

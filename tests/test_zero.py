@@ -50,11 +50,14 @@ LAYOUTS = {
 
 
 class PlainTorch:
-    def __init__(self, model, parts, weight_decay):
+    def __init__(self, model, parts, weight_decay, head_lr=LR):
         self.reasoner = LatentReasoner.from_pretrained(model)
         named = self.reasoner.named_parameters()
         self.weights = {name: w for name, w in named if name.startswith(parts)}
-        self.adam = torch.optim.AdamW(self.weights.values(), LR, weight_decay=weight_decay)
+        groups = [
+            {"params": w, "lr": LR if ".lm." in n else head_lr} for n, w in self.weights.items()
+        ]
+        self.adam = torch.optim.AdamW(groups, weight_decay=weight_decay)
         self.solid = {
             name: torch.ones_like(w, dtype=torch.bool) for name, w in self.weights.items()
         }
@@ -94,7 +97,7 @@ def plain_sft(model):
 
 @cache
 def plain_rl(model, estimator):
-    plain, expected, outputs = PlainTorch(model, ("policy",), 0.0), [], {}
+    plain, expected, outputs = PlainTorch(model, ("policy",), 0.0, LR / 10), [], {}
     reasoner = plain.reasoner
     policy, blueprint, grammar = reasoner.policy, reasoner.blueprint, reasoner.blueprint.grammar
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_latent.config import Config, Precision
+from ds_latent.engine.lr_factor import scale_steps
 from ds_latent.engine.shards import TAG, Piece, Shards, write_piece_map
 from ds_latent.engine.world import World
 from ds_latent.engine.zero_config import zero_config
@@ -63,7 +64,8 @@ class Engine:
         # Pooling keeps whole weights and activations, which these two exist to drop.
         self._pools_gradients = self.stage < 3 and not config.engine.gradient_checkpointing
         for weight in self.module.parameters():
-            weight.data = weight.data.to(DTYPES[precision])
+            # A weight mapped from a file may lie unaligned, which changes how a BLAS rounds.
+            weight.data = weight.data.to(DTYPES[precision], copy=weight.data_ptr() % 64 != 0)
         for buffer in self.module.buffers():
             buffer.data = buffer.data.to(world.device)
             world.broadcast(buffer)
@@ -112,6 +114,17 @@ class Engine:
         self._engine.step()
         norm = float(self._engine.get_global_grad_norm())
         return norm if self._engine.was_step_applied() and math.isfinite(norm) else None
+
+    def scale_lr(self, applies: Callable[[str], bool], factor: float) -> None:
+        """From now on, the weights with such names learn at `factor` times the rate."""
+        assert self._adam
+        pieces = [piece for piece in self._pieces() if applies(piece.weight)]
+
+        def slices() -> list[Tensor]:
+            masters = self._masters()
+            return [masters[p.tensor].data.view(-1).narrow(0, p.offset, p.length) for p in pieces]
+
+        scale_steps(self._adam, slices, factor)
 
     def reset_optimizer(self) -> None:
         assert self._adam

@@ -19,6 +19,7 @@ from ds_latent.model.decoding import Request
 from ds_latent.model.folder import read_explainer
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import Generation, LatentReasoner
+from ds_latent.model.weights import LM_PREFIX
 from ds_latent.records.console import Console
 from ds_latent.records.run_folder import RunFolder
 from ds_latent.training import assembly
@@ -160,6 +161,8 @@ class Run:
             assembly.recompute_layers(reasoner)
         shared = self.world, self.config, self.start.precision
         self.engine = Engine(assembly.trained_parts(reasoner, self.inputs.command), *shared)
+        if is_rl and (factor := self.config.rl.head_lr_factor) not in (None, 1):
+            self.engine.scale_lr(lambda name: not name.startswith(f"{POLICY}.{LM_PREFIX}"), factor)
         if not self.inputs.needs_explainer:
             reasoner.explainer = None
         elif is_rl and reasoner.explainer:

@@ -16,7 +16,7 @@ from ds_latent.training.inputs import Inputs
 from ds_latent.training.lengths import check_lengths
 from ds_latent.training.plan import Plan, plan_curriculum, target_step
 
-# Settings that come from the model or the machine, with the value that leaves them open.
+# Settings from the model, the machine or the first start, with the value that leaves them open.
 _INHERITED = {
     "latent.per_thought": None,
     "latent.max_thoughts": None,
@@ -25,8 +25,12 @@ _INHERITED = {
     "prompt.max_answer_tokens": None,
     "prompt.max_explanation_tokens": None,
     "sft.first_stage": None,
+    "rl.head_lr_factor": None,
     "engine.precision": "auto",
 }
+_HEAD_LR_FACTOR = 0.1
+# What a checkpoint in format 1 was trained with, and does not say.
+_FORMAT_1 = {"latent.heads": True, "rl.head_lr_factor": 1.0}
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Bluep
         "prompt.template": None if settings.is_chat else settings.template,
         "prompt.max_answer_tokens": settings.max_answer_tokens,
         "prompt.max_explanation_tokens": settings.max_explanation_tokens,
+        "rl.head_lr_factor": _HEAD_LR_FACTOR,
         "engine.precision": auto_precision,
     }
     if inputs.command == "sft":
@@ -93,8 +98,7 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Bluep
 
 def resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
     state = checkpoint.state
-    settings = ModelSettings(**state["settings"])
-    before = load_config(inputs.command, None, {"latent.heads": settings.heads} | state["config"])
+    before = load_config(inputs.command, None, _FORMAT_1 | state["config"])
     config = _filled_in(inputs, before.flat())
     if changes := differences(
         experiment(inputs.command, before, state["data"]),
@@ -106,7 +110,7 @@ def resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
             f"a new run from its weights: `ds-latent export {config.run.dir} OUT`, then train "
             "with `--model.path OUT` and a new `--run.dir`."
         )
-    return Start(config, settings, Plan(**state["plan"]), checkpoint)
+    return Start(config, ModelSettings(**state["settings"]), Plan(**state["plan"]), checkpoint)
 
 
 def _curriculum(inputs: Inputs, settings: ModelSettings, usual_first: int, horizon: int) -> Plan:

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-import torch
 from torch import Tensor
 
-from ds_latent.engine.zero import Engine
 from ds_latent.model import decoding, noise, replay
 from ds_latent.model.policy import Gaussian, Policy
 from ds_latent.training import rl
@@ -44,24 +42,4 @@ def antithetic(_: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def head_lr_factor(factor: float) -> Iterator[None]:
-    """AdamW's step is linear in its rate, so stretching it gives the heads a rate of their own.
-
-    On one rank in fp32, where the weights are the master weights.
-    """
-    plain = Engine.step
-
-    def step(engine: Engine, lr: float) -> float | None:
-        heads = [w.data for name, w in engine.module.named_parameters() if ".lm." not in name]
-        before = [weight.clone() for weight in heads]
-        norm = plain(engine, lr)
-        for weight, old in zip(heads, before, strict=True):
-            weight.copy_(torch.lerp(old, weight, factor))
-        return norm
-
-    with patch.object(Engine, "step", step):
-        yield
-
-
-IDEAS = {f"idea.{f.__name__}": f for f in (latent_temperature, antithetic, head_lr_factor)}
+IDEAS = {f"idea.{f.__name__}": f for f in (latent_temperature, antithetic)}

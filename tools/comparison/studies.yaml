@@ -2,7 +2,7 @@
 screen:
   tasks: [demo, long]
   split: val
-  settings: {train.steps: 200, train.lr: 1.0e-4, eval.every: 50}
+  settings: {train.steps: 200, train.lr: 1.0e-4, eval.every: 50, rl.head_lr_factor: 1}
   variants:
     published: {rl.latent_gradient: score, rl.updates_per_step: 8, train.lr: 1.0e-6}
     score: {rl.latent_gradient: score}
@@ -12,35 +12,35 @@ screen:
     pathwise, half the noise: {idea.latent_temperature: 0.5}
     pathwise, twice the noise: {idea.latent_temperature: 2}
     pathwise, antithetic: {idea.antithetic: true}
-    pathwise, heads 10 times faster: {idea.head_lr_factor: 10}
-    pathwise, heads 10 times slower: {idea.head_lr_factor: 0.1}
+    pathwise, heads 10 times faster: {rl.head_lr_factor: 10}
+    pathwise, heads 10 times slower: {rl.head_lr_factor: 0.1}
     pathwise, faster: {train.lr: 3.0e-4}
-    pathwise, faster but for the heads: {train.lr: 3.0e-4, idea.head_lr_factor: 0.1}
+    pathwise, faster but for the heads: {train.lr: 3.0e-4, rl.head_lr_factor: 0.1}
 
 confirm:
   tasks: [demo, long]
   seeds: [0, 1, 2]
-  lrs: [1.0e-5, 3.0e-5, 1.0e-4, 3.0e-4]
-  settings: {train.steps: 400, eval.every: 50}
+  lrs: [1.0e-5, 3.0e-5, 1.0e-4]
+  settings: {train.steps: 300, eval.every: 50}
   variants:
-    published: {rl.latent_gradient: score, rl.updates_per_step: 8}
-    none: {rl.latent_gradient: none}
-    pathwise: {}
+    published: {rl.latent_gradient: score, rl.updates_per_step: 8, rl.head_lr_factor: 1}
+    pathwise: {rl.head_lr_factor: 1}
+    pathwise, antithetic: {rl.head_lr_factor: 1, idea.antithetic: true}
+    pathwise, slower heads (default): {}
 
 rewards:
-  tasks: [demo]
+  tasks: [long]
   seeds: [0, 1, 2]
-  settings: {train.steps: 400, eval.every: 50, train.lr: 1.0e-4}
+  settings: {train.steps: 300, eval.every: 50, train.lr: 1.0e-4}
   variants:
     default: {}
     no coherence: {reward.coherence: 0}
     coherence alone: {reward.accuracy: 0}
-    coherence alone, mixed: {reward.accuracy: 0, rl.latent_gradient: mixed}
     with true equations: {reward.true_equations: 0.5}
 
 longer:
   tasks: [demo]
-  settings: {train.steps: 2000, eval.every: 100, train.lr: 1.0e-4}
+  settings: {train.steps: 1500, eval.every: 100, train.lr: 1.0e-4}
   variants:
     default: {}
 
