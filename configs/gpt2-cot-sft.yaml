@@ -1,0 +1,19 @@
+# Text chain of thought on GSM8K-Aug.
+# NOT RUN at this size; docs/methods.md compares it on a small task.
+model:
+  path: openai-community/gpt2
+data:
+  train: data/gsm8k_aug_train.txt
+  val: data/gsm8k_aug_valid.txt
+run:
+  dir: runs/gpt2-cot
+train:
+  epochs: 25
+  batch_size: 128
+  lr: 1.0e-4
+  lr_schedule: constant
+eval:
+  every: 1000
+sft:
+  last_stage: 0
+  explainer_weight: 0
