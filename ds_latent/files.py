@@ -27,7 +27,8 @@ def may_be_hub_name(name: str) -> bool:
 
 def short_name(source: str) -> str:
     """A hub name whole, and a path without the folders around it, which are private."""
-    return source if may_be_hub_name(source) else Path(source).name
+    is_file = Path(source.partition(":")[0]).suffix[1:].isalpha()
+    return source if may_be_hub_name(source) and not is_file else Path(source).name
 
 
 def sync(path: Path) -> None:

@@ -24,6 +24,7 @@ from support.runs import REWARDS  # noqa: E402
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["DS_LATENT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("data-sets"))
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,14 @@ def test_a_table_stays_as_typed(read, mark, newline):
 
 
 @pytest.mark.parametrize(
-    "cell", ['"[""<<a>>"", ""<<b>>""]"', "['<<a>>', '<<b>>']", "<<a>> <<b>>", '"<<a>>\r\n<<b>>"']
+    "cell",
+    [
+        '"[""<<a>>"", ""<<b>>""]"',
+        "['<<a>>', '<<b>>']",
+        "['<<a>>' '<<b>>']",
+        "<<a>> <<b>>",
+        '"<<a>>\r\n<<b>>"',
+    ],
 )
 def test_steps_in_a_cell(read, cell):
     assert read("a.tsv", f"question\tsteps\tanswer\nq\t{cell}\t1") == [
@@ -88,6 +95,8 @@ def test_a_template_joins_columns_and_an_exact_name_wins(read):
             "problem,Prompt,answer\na,b,c",
             "(the columns are `problem`, `Prompt`, `answer`)",
         ),
+        ("a.csv", "problem,question,answer\na,b,c", "`problem` or `question` could be"),
+        ("a.csv", "question,choices,answer\na,b,c", "`choices` may be a part"),
         ("a.csv", "text,answer\na,b", "no `question` (the columns are `text`, `answer`)"),
         ("a.csv", "question,answer\nq,1\nq,1,200", "line 3: 3 cells"),
         ("a.csv", "question,answer\nq,", "line 2: no `answer`"),
@@ -107,8 +116,20 @@ def test_a_doubtful_file_is_refused(read, name, content, complaint):
         read(name, content)
 
 
-def test_a_data_set_loads_by_name_config_and_split(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+def test_numbers_and_steps_survive_every_route(read, tmp_path):
+    table = pyarrow.table({"question": ["q"], "answer": pyarrow.array([0.1], "float32")})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    assert read_problems(tmp_path / "a.parquet")[0].answer == "0.1"
+    assert read("a.json", SVAMP, question="Question", answer="{Answer}")[0][2] == "3"
+    assert read("a.txt", "q||add them #### 3") == [("q", ("add them",), "3")]
+    assert read("a.csv", "question,steps,answer\nq,,<<a>> #### 3") == [("q", ("<<a>>",), "3")]
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.csv").write_text("question,answer\nNA,007\nq,1.10\n")
+    found = [(p.question, p.answer) for p in read_problems(tmp_path / "set")]
+    assert found == [("NA", "007"), ("q", "1.10")]
+
+
+def test_a_data_set_loads_by_name_config_and_split(tmp_path):
     (folder := tmp_path / "sums").mkdir()
     for split, count in {"train": 3, "test": 2}.items():
         parquet.write_table(

@@ -124,6 +124,25 @@ def test_bad_arguments_are_named(evaluate, models, data, tmp_path):
         ("--data", data, "--out", data): "the data itself",
         ("--data", data, "--against", tmp_path): "is not a model folder",
         ("--data", data, "--matcher", "nowhere.py:f"): "cannot be loaded",
+        ("--data.columns.answer", "x"): "applies to --data",
         ("--config", tmp_path / "sets.yaml"): "sets.a.colums is not a setting",
     }.items():
         assert complaint in evaluate(models["llama"], *words, status=EXIT_REFUSED)
+
+
+def test_a_hold_out_can_be_evaluated_and_another_cut_is_noticed(
+    evaluate, on_ranks, recipe, tmp_path
+):
+    cut = {"data.val_share": 0.1, "train.steps": 1, "eval.max_problems": None}
+    on_ranks(1, train, "sft", recipe("sft", "sft", cut))
+    model = tmp_path / "sft/model"
+    report = json.loads(evaluate(model, "--data", tmp_path / "sft/held-out.jsonl", "--json"))
+    assert (report["count"], report["n_tokens"]) == (
+        5,
+        lines(tmp_path / "sft/eval.jsonl")[-1]["n_tokens"],
+    )
+    for share in (0.1, 0.2):
+        changes = cut | {"model.path": str(model), "data.val_share": share}
+        on_ranks(1, train, "rl", recipe("rl", str(share), changes))
+        warned = "on this data with val_share 0.1" in (tmp_path / f"{share}/train.log").read_text()
+        assert warned == (share == 0.2)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import tiny
 from support.runs import assert_same_run, metrics, opened, optimizer_state, train, weights
 from torch.testing import assert_close
 
@@ -60,3 +61,10 @@ def test_bf16_merges_into_the_fp32_weights(on_ranks, recipe, models, tmp_path, s
     on_ranks(2, train, "sft", recipe("sft", "run", changes | {"train.steps": 1}))
     before, after = weights(models["llama"]), weights(tmp_path / "run/model")
     assert all(torch.equal(after[key], before[key]) for key in before if "model.safe" in key)
+
+
+def test_frozen_added_tokens_do_not_shadow_the_start_of_a_step(bases):
+    reasoner = tiny.make_reasoner(bases["gpt2"], **LORA)
+    tokens = ["<<", "<|start-latent|>", "<|end-latent|>"]
+    rows = reasoner.policy.lm.lm_head.weight[list(map(reasoner.blueprint.policy.token_id, tokens))]
+    assert len(rows.unique(dim=0)) == 3

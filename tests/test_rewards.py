@@ -12,7 +12,7 @@ from ds_latent.config import RewardConfig
 from ds_latent.data.problems import Problem
 from ds_latent.errors import UserError
 from ds_latent.records.rollout_lines import KEYS
-from ds_latent.rewards import answers_match, coherence
+from ds_latent.rewards import answers_match, coherence, latex
 from ds_latent.rewards.grading import Grader
 from ds_latent.rewards.scoring import Scorer
 from ds_latent.rewards.truth import holds, verdicts
@@ -49,6 +49,17 @@ def test_coherence_cases(case):
         ("1000", "1e3", True),
         ("72", r"$\boxed{72}$", True),
         ("1", "9" * 5000, False),
+        ("(1,2)", "(1, 2)", True),
+        ("(1,2)", "(2, 1)", False),
+        ("[0,1]", "(0, 1)", False),
+        ("2x+1", "1 + 2x", True),
+        ("x-1", "1-x", False),
+        ("3+4i", "3 + 4i", True),
+        (r"\text{(B)}", "B", True),
+        ("7", "3+4", False),
+        ("2020-01-02", "2020-02-01", False),
+        ("5", "x^2=5", False),
+        (r"\sqrt{2}", r"x = \sqrt2", True),
         ("1", r"\frac{1}{99999!}", False),
     ],
 )
@@ -67,6 +78,12 @@ def test_an_answer_that_takes_too_long_is_counted_apart_and_harms_no_other():
         assert (found.accuracy, found.timed_out) == (0, True)
     assert not grade("1", r"### \frac{3}{2}", None).timed_out
     assert grade(r"2\sqrt{3}", r"### \sqrt{12}", None).accuracy == 1
+
+
+def test_a_killed_latex_process_is_replaced():
+    latex._worker().kill()
+    latex._worker().wait()
+    assert answers_match(r"\frac34", "0.75")
 
 
 PIECES = [

@@ -46,7 +46,7 @@ def test_an_export_has_a_card_and_can_leave_the_explainer_out(
     monkeypatch.chdir(tmp_path)
     assert main(["export", "run", "small", "--no-explainer"]) == 0
     card = (tmp_path / "small/README.md").read_text()
-    assert "from `llama`, last by 4 steps of RL" in card
+    assert "from `llama`, last by RL up to step 4" in card
     assert "On 3 validation problems" in card
     assert f"| {lines(tmp_path / 'run/eval.jsonl')[-1]['n_thoughts']:.2f}" in card
     assert not any(str(path) in card for path in (tmp_path.parent, REPOSITORY))

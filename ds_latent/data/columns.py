@@ -1,8 +1,10 @@
 """Which columns of a data set hold the question, the answer and the steps."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from ds_latent.config import Columns
@@ -14,7 +16,17 @@ _USUAL = {
     "steps": ("steps",),
 }
 # Beside a question, these hold a part of it: SVAMP's Body, for one.
-_PARTS_OF_A_QUESTION = ("body", "context", "passage", "story", "premise", "instruction", "input")
+_PARTS_OF_A_QUESTION = (
+    "body",
+    "context",
+    "passage",
+    "story",
+    "premise",
+    "instruction",
+    "input",
+    "choices",
+    "options",
+)
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 Path = tuple[str, ...]
@@ -38,21 +50,22 @@ def find_layout(rows: Sequence[Row], given: Columns, setting: str) -> Layout:
     listing = ", ".join(f"`{path[0]}`" for path in paths if len(path) == 1) or "nothing"
 
     def matching(*names: str) -> list[Path]:
-        """The first name, spelt exactly, wins over all others."""
-        exact = [path for path in paths if ".".join(path) == names[0]]
-        folded = [name.casefold() for name in names]
-        return exact[:1] or [path for path in paths if ".".join(path).casefold() in folded]
+        return [path for path in paths if ".".join(path).casefold() in names]
+
+    def exactly(name: str) -> list[Path]:
+        return [path for path in paths if ".".join(path) == name][:1]
 
     def named(role: str, name: str) -> Path:
-        if len(found := matching(name)) != 1:
+        if len(found := exactly(name) or matching(name.casefold())) != 1:
             raise ValueError(f"the {role} is to come from `{name}`, but the columns are {listing}")
         return found[0]
 
     def reader(role: str) -> Callable[[Row], Any]:
         if (text := getattr(given, role)) is None:
-            found = matching(*_USUAL[role])
+            # ProsQA has a `target` beside its `answer`; two question columns may be its halves.
+            found = (exactly(role) if role != "question" else []) or matching(*_USUAL[role])
             _refuse_doubt(
-                role, found, matching(*_PARTS_OF_A_QUESTION), listing, f"--{setting}.{role}"
+                role, found, matching(*_PARTS_OF_A_QUESTION), listing, f"{setting}.{role}"
             )
             return lambda row: _at(row, found[0]) if found else None
         if not (used := {name: named(role, name) for name in _PLACEHOLDER.findall(text)}):
@@ -70,7 +83,7 @@ def _refuse_doubt(
     if len(names) > 1:
         raise ValueError(
             f"`{names[0]}` or `{names[1]}` could be the {role} (the columns are {listing}). "
-            f"Choose one with {setting}."
+            f"Choose one with {setting}, or join them there in a template."
         )
     if role == "question" and not names:
         raise ValueError(f"no `question` (the columns are {listing}). Name it with {setting}.")
@@ -89,6 +102,13 @@ def _at(row: Row, path: Path) -> Any:
 
 
 def _cell(row: Row, path: Path) -> str:
-    if not isinstance(value := _at(row, path), str | int | float):
+    if not isinstance(value := number_as_text(_at(row, path)), str):
         raise ValueError(f"`{'.'.join(path)}` should be text or a number, got {value!r:.60}")
-    return str(value).strip()
+    return value.strip()
+
+
+def number_as_text(value: Any) -> Any:
+    """51.0 is 51. Anything but a number stays as it is."""
+    if isinstance(value, float) and math.isfinite(value):
+        return f"{Decimal(repr(value)).normalize():f}"
+    return str(value) if isinstance(value, int) else value

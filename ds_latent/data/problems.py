@@ -3,22 +3,21 @@
 import ast
 import hashlib
 import json
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from ds_latent.config import Columns
-from ds_latent.data.columns import Layout, find_layout
+from ds_latent.data.columns import Layout, find_layout, number_as_text
 from ds_latent.data.sources import LONGEST_ROW, Row, read_rows
 from ds_latent.errors import UserError
 from ds_latent.rewards.answers import ANSWER_MARK
 
 _GSM8K_MARK = "####"
 _GSM8K_STEP = re.compile(r"<<[^<>]*>>")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
@@ -41,7 +40,7 @@ def read_problems(
     need_answer: bool = True,
     columns: Columns | None = None,
     usual_split: str | None = None,
-    setting: str = "data.columns",
+    setting: str = "--data.columns",
 ) -> list[Problem]:
     """`setting` is where the user would name the columns."""
     rows, problems = read_rows(source, usual_split), []
@@ -53,7 +52,7 @@ def read_problems(
         try:
             problem = _problem(index, origin, row, layout)
             if need_answer and problem.answer is None:
-                hint = f"--{setting}.answer names another column"
+                hint = f"{setting}.answer names another column"
                 raise ValueError(f"no `answer` (it has {_names(row)}); {hint}")
             if need_steps and problem.steps is None:
                 raise ValueError(
@@ -87,7 +86,7 @@ def _problem(index: int, origin: str, row: Row, layout: Layout) -> Problem:
         working, _, answer = answer.rpartition(_GSM8K_MARK)
         answer = _text(answer, f"the answer after {_GSM8K_MARK}")
         answer = answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
-        steps = tuple(_GSM8K_STEP.findall(working)) if steps is None else steps
+        steps = tuple(_GSM8K_STEP.findall(working)) if layout.steps(row) in (None, "") else steps
     if any(ANSWER_MARK in text for text in (answer or "", *(steps or ()))):
         raise ValueError(f"a step or answer holds {ANSWER_MARK}, which marks the model's answer")
     columns = {key: value for key, value in row.items() if key not in ("question", "answer")}
@@ -116,21 +115,21 @@ def _steps(value: Any) -> tuple[str, ...] | None:
 
 
 def _steps_in_cell(text: str) -> Any:
-    """A list as JSON or pandas writes it, <<...>> marks in a row, or a step on each line."""
+    """A list as JSON, Python or NumPy writes it, <<...>> marks in a row, or a step on each line."""
     if not text.startswith("["):
         is_marks = not _GSM8K_STEP.sub("", text).strip()
         return _GSM8K_STEP.findall(text) if is_marks else list(filter(str.strip, text.split("\n")))
+    # Item by item, since NumPy writes no commas and Python would join the items.
+    if _QUOTED.sub("", text).strip("[], \n"):
+        return text
     try:
-        return ast.literal_eval(text)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return [ast.literal_eval(item) for item in _QUOTED.findall(text)]
+    except SyntaxError:
         return text
 
 
 def _answer(value: Any) -> str | None:
-    if isinstance(value, int):
-        return str(value)
-    if isinstance(value, float) and math.isfinite(value):
-        return f"{Decimal(repr(value)).normalize():f}"
+    value = number_as_text(value)
     return None if value in (None, "") else _text(value, "`answer`")
 
 

@@ -85,7 +85,8 @@ def _gsm8k_aug(line: str, origin: str) -> Row:
     question, mark, working = line.rpartition(_AUG_MARK)
     if not mark or "####" not in working:
         raise UserError(f"{origin}: expected `question||steps #### answer`")
-    return {"question": question, "answer": working}
+    steps = working.rpartition("####")[0]
+    return {"question": question, "answer": working} | ({} if "<<" in steps else {"steps": steps})
 
 
 def _table(text: str, path: Path, delimiter: str) -> Located:
@@ -113,7 +114,7 @@ def _parquet(path: Path) -> list[Row]:
     from pyarrow import parquet
 
     try:
-        return _plain(parquet.read_table(path).to_pylist())
+        return _plain(parquet.read_table(path))
     except (OSError, pyarrow.ArrowException) as error:
         reason = first_line(error) if path.exists() else "it does not exist"
         raise UserError(f"cannot read {path} as Parquet: {reason}") from None
@@ -126,19 +127,31 @@ def _data_set(source: str, usual_split: str | None) -> list[Row]:
     datasets.disable_progress_bars()
     name, _, rest = source.partition(":")
     config, _, split = rest.rpartition(":")
-    try:
-        found = datasets.load_dataset(name, config or None, split=split or None)
-    except Exception as error:  # The library has no common base class for them.
-        kind = "" if Path(name).is_dir() else ", which is no file here,"
-        reason = " ".join(str(error).split()[:40])
-        raise UserError(f"cannot load {source}{kind} as a data set: {reason}") from None
-    if isinstance(found, dict):
+
+    def load(**options: Any) -> Any:
+        try:
+            found = datasets.load_dataset(name, config or None, split=split or None, **options)
+        except Exception as error:  # The library has no common base class for them.
+            kind = "" if Path(name).is_dir() else ", which is no file here,"
+            reason = " ".join(str(error).split()[:40])
+            raise UserError(f"cannot load {source}{kind} as a data set: {reason}") from None
+        if not isinstance(found, dict):
+            return found
         if len(found) > 1 and usual_split not in found:
             raise UserError(f"{name} has the splits {', '.join(found)}: name one, as {name}:SPLIT")
-        found = found[usual_split if len(found) > 1 else next(iter(found))]
-    return _plain(found.to_list())
+        return found[usual_split if len(found) > 1 else next(iter(found))]
+
+    if (found := load()).builder_name == "csv":
+        # Again with every cell as text, now that the columns are known: 007 must not become 7.
+        as_text = datasets.Features(dict.fromkeys(found.column_names, datasets.Value("string")))
+        found = load(features=as_text, keep_default_na=False)
+    return _plain(found.with_format("arrow")[:])
 
 
-def _plain(rows: list[Row]) -> list[Row]:
-    """Dates, decimals and the like become text, as they would in a JSON file."""
-    return json.loads(json.dumps(rows, default=str))
+def _plain(table: Any) -> list[Row]:
+    """An Arrow table's rows as a JSON file would have them: dates and decimals become text."""
+    for place, field in enumerate(table.schema):
+        if field.type == "float32":  # Through text, or 0.1 would become 0.10000000149.
+            widened = table.column(place).cast("string").cast("float64")
+            table = table.set_column(place, field.name, widened)
+    return json.loads(json.dumps(table.to_pylist(), default=str))

@@ -15,8 +15,11 @@ from ds_latent.rewards.grading import Grader
 
 def evaluate(arguments: Namespace) -> int:
     sets, out = _named_sets(arguments), arguments.out
-    problems = {name: read_problems(s.data, columns=s.columns) for name, s in sets.items()}
-    inputs = [path for path in (arguments.config, *(s.data for s in sets.values())) if path]
+    problems = {
+        name: read_problems(found.data, columns=found.columns, setting=setting)
+        for name, (found, setting) in sets.items()
+    }
+    inputs = [path for path in (arguments.config, *(s.data for s, _ in sets.values())) if path]
     if (
         out
         and out.exists()
@@ -45,16 +48,20 @@ def evaluate(arguments: Namespace) -> int:
     return 0
 
 
-def _named_sets(arguments: Namespace) -> dict[str, EvalSet]:
-    sets = load_eval_sets(arguments.config) if arguments.config else {}
+def _named_sets(arguments: Namespace) -> dict[str, tuple[EvalSet, str]]:
+    """Each with the setting that names its columns."""
+    listed = load_eval_sets(arguments.config) if arguments.config else {}
+    sets = {name: (found, f"sets.{name}.columns") for name, found in listed.items()}
     given = {role: getattr(arguments, f"data.columns.{role}") for role in ("question", "answer")}
+    if any(given.values()) and not arguments.data:
+        raise UserError("--data.columns applies to --data; a set in --config has its own `columns`")
     for word in arguments.data:
         name, is_named, source = word.partition("=")
         if not is_named or Path(word).exists():
             name, source = Path(word).stem, word
         if name in sets:
             raise UserError(f"two sets are named {name}; write --data NAME=FILE to tell them apart")
-        sets[name] = EvalSet(data=Path(source), columns=Columns(**given))
+        sets[name] = EvalSet(data=Path(source), columns=Columns(**given)), "--data.columns"
     if not sets:
         raise UserError("name the problems with --data FILE, or with --config FILE")
     return sets

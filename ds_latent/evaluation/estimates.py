@@ -27,7 +27,7 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def majority(answers: Sequence[str | None], same: Callable[[str, str], bool | None]) -> int | None:
+def majority(answers: Sequence[str | None], same: Callable[[str, str], bool]) -> int | None:
     """The first place of the commonest answer. The earlier answer wins a tie."""
     votes: dict[int, int] = {}
     for place, answer in enumerate(answers):

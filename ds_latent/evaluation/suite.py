@@ -10,6 +10,7 @@ from ds_latent.data.problems import Problem
 from ds_latent.evaluation.estimates import majority, mean_interval, paired, pass_at
 from ds_latent.evaluation.rows import Row, grade_rows, summarise
 from ds_latent.model.reasoner import LatentReasoner
+from ds_latent.rewards import answers_match
 from ds_latent.rewards.grading import Grader
 
 
@@ -40,15 +41,20 @@ class Suite:
         sets = {}
         for name in self.sets:
             own, theirs = ([row for row in found if row["set"] == name] for found in (rows, rival))
-            sets[name] = summarise(own) | (self._sampled(own) if self.samples > 1 else {})
+            sets[name] = self._summary(own)
             if theirs:
-                sets[name]["against"] = summarise(theirs) | paired(_scores(own), _scores(theirs))
+                sets[name]["against"] = self._summary(theirs) | paired(
+                    _scores(own), _scores(theirs)
+                )
         return _mean(list(sets.values())) | {"sets": sets}
+
+    def _summary(self, rows: Sequence[Row]) -> Row:
+        return summarise(rows) | (self._sampled(rows) if self.samples > 1 else {})
 
     def _sampled(self, rows: Sequence[Row]) -> Row:
         groups, size = list(_by_problem(rows)), self.samples
         rights = [round(sum(row["accuracy"] for row in group)) for group in groups]
-        winners = [majority([row["answer"] for row in g], self.grader.match) for g in groups]
+        winners = [majority([row["answer"] for row in g], answers_match) for g in groups]
         ks = sorted({2**n for n in range(size.bit_length())} | {size})
         return {
             **{f"pass@{k}": fmean(pass_at(k, size, right) for right in rights) for k in ks},

@@ -24,7 +24,7 @@ _CARD = """\
 # {name}
 
 A language model that reasons in continuous latent vectors before it answers. It was trained with
-ds-latent from {base}, last by {steps} steps of {command}. It thinks at most {stage} times, with
+ds-latent{base}, last by {command} up to step {step}. It thinks at most {stage} times, with
 {per_thought} latents a thought. {explainer}
 
 ## Use
@@ -59,13 +59,13 @@ def model_card(
 ) -> str:
     """`state` is a checkpoint's. The card names no folder of the machine that trained it."""
     settings = ModelSettings(**state["settings"])
-    base = settings.base_model or short_name(state["config"]["model.path"])
+    base = settings.base_model or ""
     metadata = {"library_name": "ds-latent", "tags": ["latent-reasoning"]}
     return _CARD.format(
         metadata=yaml.safe_dump(metadata | ({"base_model": base} if may_be_hub_name(base) else {})),
         name=name,
-        base=f"`{base}`",
-        steps=step,
+        base=f" from `{base}`" if base else "",
+        step=step,
         command=state["command"].upper(),
         stage=settings.stage,
         per_thought=settings.per_thought,

@@ -1,6 +1,6 @@
 """What a model needs to know, beyond its weights, to think and answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass as checked_dataclass
@@ -23,6 +23,8 @@ class ModelSettings:
     """Without them, a latent is the hidden state itself and every rollout has `stage` thoughts."""
     base_model: str | None = None
     """The name of the LM that training began with."""
+    hold_outs: dict[str, str] = field(default_factory=dict)
+    """How each data set that it was trained on was first cut, by the set's fingerprint."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
+from ds_latent.config import ModelConfig
 from ds_latent.errors import UserError, first_line
 from ds_latent.model.attention import ATTENTION, computes_own_logits
-from ds_latent.model.blueprint import loading
+from ds_latent.model.blueprint import Blueprint, loading
 from ds_latent.model.linear import tune_linear_layers
 from ds_latent.model.pins import locate
 from ds_latent.model.policy import LatentHead, Policy
@@ -68,16 +69,19 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def new_policy(source: str, codec: Codec, heads: bool, initial_log_variance: float) -> Policy:
+def new_policy(blueprint: Blueprint, model: ModelConfig) -> Policy:
     """A pretrained LM with the latent tokens and new heads."""
-    lm = load_lm(source)
+    lm, codec = load_lm(model.path), blueprint.policy
     lm.resize_token_embeddings(codec.config.vocab_size, mean_resizing=False)
-    opening = codec.tokenizer.encode("<<", add_special_tokens=False)
-    for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
-        table[[codec.token_id(token) for token in LATENT_TOKENS]] = table[opening].mean(0)
-    policy = Policy(lm, heads)
+    for token in LATENT_TOKENS:
+        # LoRA never trains these rows, and copies of `<<` would share its probability for good.
+        like = token[1:-1] if model.lora_rank else "<<"
+        pieces = codec.tokenizer.encode(like, add_special_tokens=False)
+        for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
+            table[codec.token_id(token)] = table[pieces].mean(0)
+    policy = Policy(lm, blueprint.settings.heads)
     if isinstance(policy.latent_head, LatentHead):
-        policy.latent_head.log_var.bias.fill_(initial_log_variance)
+        policy.latent_head.log_var.bias.fill_(model.initial_log_variance)
     return policy.eval()
 
 

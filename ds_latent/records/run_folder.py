@@ -23,7 +23,7 @@ class RunFolder:
         self.path = path
         self.config, self.log, self.model = path / "config.yaml", path / "train.log", path / "model"
         self.metrics, self.evaluations = path / "metrics.jsonl", path / "eval.jsonl"
-        self.rollouts = path / "rollouts"
+        self.rollouts, self.held_out = path / "rollouts", path / "held-out.jsonl"
         self._lock_file = path / ".lock"
         self._lock: TextIO | None = None
 
@@ -31,7 +31,9 @@ class RunFolder:
         """Take the folder for a run. Returns the lock's text, which no other folder holds."""
         manifest = self.path / MANIFEST
         ours = (self.config, self.log, self.model, self.metrics, self.evaluations, self.rollouts)
-        if not manifest.exists() and (taken := [path for path in ours if path.exists()]):
+        if not manifest.exists() and (
+            taken := [path for path in (*ours, self.held_out) if path.exists()]
+        ):
             raise UserError(
                 f"run.dir: {self.path} is not a run folder, and a run would overwrite "
                 f"{taken[0].name} in it. Choose another folder."

@@ -10,6 +10,10 @@ ANSWER_MARK = "###"
 _WRAPPED = re.compile(r"\\boxed\{(.*)\}|\$([^$]*)\$|\\\((.*)\\\)")
 _LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}")
 _LATEX = re.compile(r"[\\^]")
+_FORMULA = re.compile(r"[+=(\[]|[a-z]\s*[-*/]|[-*/]\s*\d*[a-z]")
+_WORD = re.compile(r"[^\W\d]{3}")
+_ASSIGNMENT = re.compile(r"^\\?[A-Za-z]+ ?=")
+_CHOICE = re.compile(r"^\(([A-Za-z])\)$")
 
 
 def extract_answer(output: str) -> str | None:
@@ -37,7 +41,15 @@ def compare_answers(gold: str, prediction: str | None) -> bool | None:
     gold_number, predicted_number = parse_quantity(gold), parse_quantity(prediction)
     if gold_number and predicted_number:
         return gold_number.equals(predicted_number)
-    return bool(_LATEX.search(gold + prediction)) and latex_match(gold, prediction)
+    is_formula = not gold_number and _FORMULA.search(gold) and not _WORD.search(gold)
+    if not (is_formula or _LATEX.search(gold + prediction)):
+        return False
+    if gold.replace(" ", "") == prediction.replace(" ", ""):
+        return True
+    # math-verify would take x^2=5 for 5.
+    if "=" not in gold and "=" in _ASSIGNMENT.sub("", prediction):
+        return False
+    return latex_match(gold, prediction)
 
 
 def _bare(answer: str) -> str:
@@ -45,4 +57,4 @@ def _bare(answer: str) -> str:
     for _ in range(2):  # as in $\boxed{72}$
         if wrapped := _WRAPPED.fullmatch(answer):
             answer = "".join(wrapped.groups(""))
-    return " ".join(_LATEX_TEXT.sub(r" \1", answer).split())
+    return _CHOICE.sub(r"\1", " ".join(_LATEX_TEXT.sub(r" \1", answer).split()))

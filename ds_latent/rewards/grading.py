@@ -34,7 +34,7 @@ class Grader:
 
     def __call__(self, gold: str | None, output: str, thoughts: Sequence[str] | None) -> Grade:
         answer, found = extract_answer(output) or "", verdicts(thoughts or ())
-        is_right = False if gold is None else self.match(gold, answer)
+        is_right = False if gold is None else self._match(gold, answer)
         return Grade(
             accuracy=None if gold is None else float(bool(is_right)),
             timed_out=is_right is None,
@@ -44,7 +44,7 @@ class Grader:
             n_true=sum(found),
         )
 
-    def match(self, gold: str, answer: str) -> bool | None:
+    def _match(self, gold: str, answer: str) -> bool | None:
         """None if it could not be decided in time."""
         if not (self._matcher and answer):
             return compare_answers(gold, answer)

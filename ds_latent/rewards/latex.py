@@ -27,6 +27,8 @@ def latex_match(gold: str, prediction: str) -> bool | None:
     if any(len(text) > _LONGEST or _EXPLOSIVE.search(text) for text in (gold, prediction)):
         return None
     with _one_at_a_time:
+        if _worker().poll() is not None:
+            _worker.cache_clear()
         worker = _worker()
         assert worker.stdin and worker.stdout
         print(json.dumps([gold, prediction]), file=worker.stdin, flush=True)
@@ -63,6 +65,9 @@ def _serve() -> None:
         parsed = (parse(f"${t}$", [LatexExtractionConfig()], parsing_timeout=None) for t in texts)
         return bool(verify(*parsed, timeout_seconds=None))
 
+    # A scheduler signals every process of a job, and the trainer still has a step to finish.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     logging.disable()
     # The first call builds the parser, which must not count against an answer.
     print(match(r"\frac{1}{2}", r"2^{-1}"), flush=True)

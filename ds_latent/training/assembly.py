@@ -46,7 +46,7 @@ def starting_reasoner(blueprint: Blueprint, config: Config) -> LatentReasoner:
         if blueprint.explainer:
             explainer = read_explainer(folder, policy.width)
     else:
-        policy = new_policy(model.path, blueprint.policy, heads, model.initial_log_variance)
+        policy = new_policy(blueprint, model)
         if blueprint.explainer:
             explainer = Explainer(load_lm(model.explainer or model.path), policy.width)
     return LatentReasoner(blueprint, policy, explainer)

@@ -18,9 +18,11 @@ _CONSTANT_PART = {
 class Diagnosis:
     def __init__(self, parts: Sequence[str], target: int) -> None:
         """`parts` are the rewards that have a weight."""
-        self._parts, self._patience = parts, min(PATIENCE, target)
+        self._patience = min(PATIENCE, target)
+        # A format that is always right has done its job; one that never is has its own warning.
+        self._never_varied = [part for part in parts if part != "format"]
         self._streaks: Counter[str] = Counter()
-        self._settled: set[str] = set()
+        self._said: set[str] = set()
 
     def observe(
         self, rollouts: Sequence[Rollout], metrics: Mapping[str, float | None]
@@ -28,29 +30,30 @@ class Diagnosis:
         """The warnings that this step completes the evidence for."""
         found = [*_symptoms(metrics), *self._constant_parts(rollouts, metrics)]
         self._streaks = Counter({symptom: self._streaks[symptom] + 1 for symptom in found})
-        due = [s for s in found if self._streaks[s] >= self._patience and s not in self._settled]
-        self._settled.update(due)
+        due = [s for s in found if self._streaks[s] >= self._patience and s not in self._said]
+        self._said.update(due)
         return [f"Warning: for {self._patience} steps, {symptom}" for symptom in due]
 
     def _constant_parts(
         self, rollouts: Sequence[Rollout], metrics: Mapping[str, float | None]
     ) -> Iterator[str]:
         groups = [list(group) for _, group in groupby(rollouts, key=lambda r: r.place)]
-        # A format that is always right has done its job; one that never is has its own warning.
-        for part in (part for part in self._parts if part != "format"):
+        self._never_varied = [
+            part
+            for part in self._never_varied
+            if all(len({r.reward.parts[part] or 0 for r in group}) == 1 for group in groups)
+        ]
+        for part in self._never_varied if metrics["tied_groups"] != 1 else ():
             cause = _CONSTANT_PART.get(part, "Check the function on the lines in rollouts/.")
-            symptom = f"{part} was the same within every group, so it teaches nothing. {cause}"
-            if any(len({r.reward.parts[part] or 0 for r in group}) > 1 for group in groups):
-                self._settled.add(symptom)
-            elif metrics["tied_groups"] != 1:
-                yield symptom
+            yield f"{part} was the same within every group, so it teaches nothing. {cause}"
 
 
 def _symptoms(metrics: Mapping[str, float | None]) -> Iterator[str]:
     if metrics["tied_groups"] == 1:
         yield (
-            "every group was tied, so the rewards gave no gradient. The problems are too hard or "
-            "too easy, or the rollouts too alike: raise rl.temperature or rl.group_size."
+            "every group was tied, so the rewards gave no gradient. Unless the problems are all "
+            "solved, they are too hard or the rollouts too alike: try a higher rl.temperature or "
+            "rl.group_size."
         )
     if metrics["format"] == 0:
         yield (

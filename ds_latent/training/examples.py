@@ -32,10 +32,11 @@ def text_after_thoughts(steps: Sequence[str], answer: str | None) -> str:
 def divide_steps(steps: Sequence[str], settings: ModelSettings) -> tuple[list[str], list[str]]:
     """The steps that thoughts stand for, and those left as text."""
     stage = settings.stage
+    if settings.max_thoughts == 0:
+        return [], []
     thoughts, left = list(steps[:stage]), list(steps[stage:])
-    if stage == settings.max_thoughts:
-        thoughts[-1:] = ["\n".join([last, *left]) for last in thoughts[-1:]]
-        left = []
+    if stage == settings.max_thoughts and left:
+        thoughts, left = [*thoughts[:-1], "\n".join([thoughts[-1], *left])], []
     if not settings.heads:
         # Nothing can stop the thinking, so spare thoughts stand for no text.
         thoughts += [""] * (stage - len(thoughts))

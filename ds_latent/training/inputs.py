@@ -24,7 +24,11 @@ class Inputs:
     train: list[Problem]
     val: list[Problem]
     """Those that are evaluated: training problems, unless `has_val`."""
+    leaked: list[Problem]
+    """The validation problems that also occur in data.train."""
     fingerprints: dict[str, str | None]
+    whole_fingerprint: str
+    """Of data.train before the hold-out."""
     grader: Grader
     scorer: Scorer | None
 
@@ -41,9 +45,9 @@ class Inputs:
         return self.fingerprints["data.val"] is not None
 
     @property
-    def leaked(self) -> list[Problem]:
-        """Validation problems that are also trained on."""
-        return overlap(self.train, self.val) if self.has_val else []
+    def cut(self) -> str:
+        data = self.config.data
+        return f"val_share {data.val_share:g}, rl_share {data.rl_share:g}, seed {data.split_seed}"
 
     @property
     def needs_explainer(self) -> bool:
@@ -65,12 +69,15 @@ def read_inputs(command: Command, config: Config) -> Inputs:
         )
     if data.val:
         columns = data.val_columns or data.columns
-        val = read_problems(data.val, False, need_answer, columns, setting="data.val_columns")
+        val = read_problems(data.val, False, need_answer, columns, setting="--data.val_columns")
     most = config.eval.max_problems
     evaluated = val[:most] if val else train[: most or _EVALUATED_WITHOUT_VAL]
     read_user_json(config.engine)
     require_installed(config.run.trackers)
-    fingerprints = {"data.train": fingerprint(train), "data.val": fingerprint(val) if val else None}
+    whole = fingerprint(problems)
+    trained = whole if train is problems else fingerprint(train)
+    fingerprints = {"data.train": trained, "data.val": fingerprint(val) if val else None}
     grader = Grader(config.reward.matcher)
     scorer = None if is_sft else Scorer(config.reward, train, KEYS)
-    return Inputs(command, config, train, evaluated, fingerprints, grader, scorer)
+    leaked = overlap(problems, evaluated) if data.val else []
+    return Inputs(command, config, train, evaluated, leaked, fingerprints, whole, grader, scorer)

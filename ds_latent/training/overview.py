@@ -21,11 +21,20 @@ def overview(inputs: Inputs, start: Start) -> Iterator[str]:
             f"Warning: {len(leaked)} of {len(inputs.val)} validation questions are also trained "
             f"on, which flatters their accuracy. The first is {leaked[0].origin}"
         )
+    if (
+        first_cut := start.settings.hold_outs.get(inputs.whole_fingerprint, inputs.cut)
+    ) != inputs.cut:
+        yield (
+            f"Warning: the starting model was trained on this data with {first_cut}, and this run "
+            f"has {inputs.cut}. What one holds out, the other may train on."
+        )
     if inputs.scorer:
         yield f"reward = {inputs.scorer.formula}; latent gradient: {config.rl.latent_gradient}"
     else:
         starts = enumerate([1, *plan.stage_starts], plan.first_stage)
         yield "Curriculum: " + ", ".join(f"stage {k} from step {step}" for k, step in starts)
+        if stepless := sum(problem.steps == () for problem in inputs.train):
+            yield f"{stepless} problems have no steps, and teach the model to answer at once"
     if target > plan.horizon:
         yield (
             f"Past the first target, step {plan.horizon}, the run keeps lr "

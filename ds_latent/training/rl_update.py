@@ -13,7 +13,7 @@ from ds_latent.model.paths import Path, Trace
 from ds_latent.model.policy import Policy
 from ds_latent.model.replay import Replay, replay
 from ds_latent.records.stopwatch import Stopwatch
-from ds_latent.training.grpo import ByKind, LogProbs, kl_to_start, rollout_losses
+from ds_latent.training.grpo import ByKind, LogProbs, Surrogate, kl_to_start, rollout_losses
 from ds_latent.training.microbatches import MicroBatch, cut_microbatches
 from ds_latent.training.rollout import Rollout
 from ds_latent.training.run import Run
@@ -54,8 +54,9 @@ class Updater:
     def __init__(self, run: Run, watch: Stopwatch) -> None:
         self.run, self.watch, self.config = run, watch, run.config.rl
         self.policy, self.grammar = run.reasoner.policy, run.reasoner.blueprint.grammar
-        # For stop and answer actions, then for latents: a Surrogate, and the KL to the start.
-        self.sums = torch.zeros(2, 5, device=run.world.device)
+        # A row for the stop and answer actions, and one for the latents.
+        self.surrogates = torch.zeros(2, len(Surrogate._fields), device=run.world.device)
+        self.kl_to_start = torch.zeros(2, device=run.world.device)
 
     def update(
         self, batches: Sequence[MiniBatch], lr: float
@@ -133,27 +134,34 @@ class Updater:
 
     def _loss(self, micro: _Pass) -> Tensor:
         bounds = 1 - self.config.clip, 1 + (self.config.clip_high or self.config.clip)
-        losses = []
+        losses, replays = [], {}
         for term in micro.terms:
-            result = self._replay(self.policy, micro, term.estimator)
+            result = replays[term.estimator] = self._replay(self.policy, micro, term.estimator)
             are_actions = term.estimator == "score"
             tokens, latents = rollout_losses(result, term.old, term.gains, bounds, are_actions)
-            self.sums[:, :4] += torch.stack([*tokens, *latents]).detach().view(2, 4)
+            self.surrogates += torch.stack([*tokens, *latents]).detach().view_as(self.surrogates)
             losses.append(tokens.loss + latents.loss)
         if micro.start:
-            kl = torch.stack(kl_to_start(result, micro.start, micro.weights))
-            self.sums[:, 4] += kl.detach()
+            # Both policies must see the same latents, which a pathwise replay has drawn anew.
+            fixed = replays.get("score") or replays.get("none")
+            fixed = fixed or self._replay(self.policy, micro, "none")
+            kl = torch.stack(kl_to_start(fixed, micro.start, micro.weights))
+            self.kl_to_start += kl.detach()
             losses.append(self.config.kl_weight * kl.sum())
         return torch.stack(losses).sum()
 
     def _metrics(self, mini_batches: int) -> dict[str, float | None]:
-        sums = torch.tensor(self.run.world.gather(self.sums.tolist())).sum(0)
-        total = float(sums[:, 0].sum() + self.config.kl_weight * sums[:, 4].sum())
-        metrics: dict[str, float | None] = {"loss": total / mini_batches}
-        for kind, row in zip(ByKind._fields, sums.tolist(), strict=True):
-            _, clipped, kl, actions, to_start = row
-            metrics[f"clipped_{kind}"] = clipped / actions if actions else None
-            metrics[f"kl_{kind}"] = kl / actions if actions else None
+        ranks = self.run.world.gather((self.surrogates.cpu(), self.kl_to_start.cpu()))
+        surrogates, to_start = (torch.stack(parts).sum(0) for parts in zip(*ranks, strict=True))
+        metrics: dict[str, float | None] = {}
+        loss = self.config.kl_weight * to_start.sum()
+        for kind, row, kl in zip(ByKind._fields, surrogates, to_start, strict=True):
+            sums = Surrogate(*row)
+            loss += sums.loss
+            for name, total in (("clipped", sums.clipped), ("kl", sums.kl)):
+                metrics[f"{name}_{kind}"] = (
+                    float(total) / float(sums.actions) if sums.actions else None
+                )
             if self.config.kl_weight:
-                metrics[f"kl_to_start_{kind}"] = to_start / mini_batches
-        return metrics
+                metrics[f"kl_to_start_{kind}"] = float(kl) / mini_batches
+        return {"loss": float(loss) / mini_batches} | metrics

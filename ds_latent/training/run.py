@@ -89,6 +89,9 @@ class Run:
         self.checkpoints.tidy(self.start.step)
         self.folder.rewind(self.start.step if self.start.checkpoint else None)
         files.write_text(self.folder.config, dump_config(self.config))
+        if self.config.data.val_share:
+            rows = ({"question": p.question, "answer": p.answer} for p in self.inputs.val)
+            files.write_text(self.folder.held_out, files.json_lines(rows))
 
     def close(self) -> None:
         for engine in filter(None, {self.engine, self.explainer_engine, self.reference_engine}):

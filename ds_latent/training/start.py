@@ -93,6 +93,9 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Bluep
             )
         plan = Plan(horizon, settings.stage if is_trained else settings.max_thoughts, [])
     check_lengths(inputs, blueprint.at_stage(plan.stage(horizon)))
+    settings = replace(
+        settings, hold_outs={inputs.whole_fingerprint: inputs.cut} | settings.hold_outs
+    )
     return Start(_filled_in(inputs, resolved), settings, plan), blueprint
 
 
