@@ -54,3 +54,14 @@ def test_bf16_clips_no_ratio_at_learning_rate_0(recipe, tmp_path):
     changes = {"engine.precision": "bf16", "train.lr": 0, "rl.latent_gradient": "score"}
     on_gpu("rl", recipe("rl", "run", changes | {"rl.updates_per_step": 2}))
     assert {line["clipped_latents"] for line in metrics(tmp_path / "run") if line["updates"]} == {0}
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_lora_and_a_kl_penalty_train_and_export_in_bf16(recipe, tmp_path, stage):
+    changes = {"engine.precision": "bf16", "engine.zero_stage": stage, "model.lora_rank": 2}
+    on_gpu(
+        "rl", recipe("rl", "run", changes | {"rl.kl_weight": 0.1, "rl.latent_gradient": "mixed"})
+    )
+    first, *_, last = metrics(tmp_path / "run")
+    assert first["kl_to_start_latents"] < 1e-6 < last["kl_to_start_latents"]
+    assert "output:" in execute(*ON_GPU, "ds-latent", "generate", tmp_path / "run/model", "1+1")

@@ -22,11 +22,11 @@ GRADE = Grader()(None, "", None)
 
 
 def answer_reward(token, thought):
-    return (token % 2) * (1 + thought) - 0.7 * thought
+    return (token % 2) * (1 + thought) + thought
 
 
 def thought_reward(latent):
-    return 0.3 * latent.tanh().sum(-1)
+    return latent.tanh().sum(-1)
 
 
 def score(pairs):
@@ -82,8 +82,12 @@ def small(tmp_path_factory):
     shape = {"latent.per_thought": 1, "latent.max_thoughts": 1, "prompt.max_answer_tokens": 1}
     reasoner = tiny.make_reasoner(base, **shape)
     # A stop head that heeds its latent, so that the estimators' targets lie far apart.
-    for weight in reasoner.policy.stop_head.parameters():
-        weight.data *= 4
+    first, _, last = reasoner.policy.stop_head.fc
+    first.weight.data, last.weight.data = (
+        2 * torch.eye(4),
+        torch.tensor([[1.0, -1, 1, -1], [0] * 4]),
+    )
+    reasoner.policy.latent_head.mean.weight.data *= 0.2
     reasoner.save_pretrained(root / "model")
     return root / "model"
 

@@ -70,7 +70,7 @@ def test_raw_gsm8k_and_numeric_answers(file, answer, steps, read):
     [
         ('{"question": "q",', "not valid JSON"),
         ('"text"', "expected an object"),
-        ('{"problem": "q", "answer": "1"}', "no `question` (it has `problem`, `answer`)"),
+        ('{"text": "q", "answer": "1"}', "no `question` (it has `text`, `answer`)"),
         ('{"question": " ", "answer": "1"}', "`question` is empty"),
         ('{"question": "\\ud800", "answer": "1"}', "surrogates"),
         ('{"question": "q", "steps": []}', "no `answer`"),

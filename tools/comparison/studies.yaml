@@ -20,7 +20,7 @@ screen:
 confirm:
   tasks: [demo, long]
   seeds: [0, 1, 2]
-  lrs: [1.0e-5, 3.0e-5, 1.0e-4]
+  lrs: [3.0e-6, 1.0e-5, 3.0e-5, 1.0e-4]
   settings: {train.steps: 300, eval.every: 50}
   variants:
     published: {rl.latent_gradient: score, rl.updates_per_step: 8, rl.head_lr_factor: 1}
