@@ -75,6 +75,10 @@ def test_verls_rows_and_parquets_types(read):
     assert read("a.parquet", [{"Question": "q", "Answer": 51.0}]) == [("q", None, "51")]
 
 
+def test_semicolons(read):
+    assert read("a.csv", "question;answer\nOne, two;1,200") == [("One, two", None, "1,200")]
+
+
 SVAMP = [{"ID": 1, "Body": "Ann has {3}. ", "Question": "How many?", "Answer": 3.0}]
 
 

@@ -233,8 +233,8 @@ def test_a_folder_of_something_else_is_not_overwritten(on_ranks, recipe, tmp_pat
 def test_a_newer_checkpoint_format_is_refused_and_not_taken_for_damage(on_ranks, recipe, tmp_path):
     on_ranks(1, train, "sft", recipe("sft", "run", {"checkpoint.every": 2}))
     manifest = tmp_path / "run/checkpoints/step-4/checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(UserError, match="is in format 2, written by ds-latent 0"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(UserError, match="is in format 99, written by ds-latent 0"):
         on_ranks(1, train, "sft", recipe("sft"))
 
 

@@ -16,8 +16,8 @@ LONGEST_ROW = 1_000_000
 Row = dict[str, Any]
 Located = Iterator[tuple[str, Any]]
 
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".txt", *_DELIMITERS)
+_TABLES = (".csv", ".tsv")
+_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".txt", *_TABLES)
 _AUG_MARK = "||"
 
 
@@ -40,9 +40,9 @@ def _rows(source: Path, usual_split: str | None) -> Located:
     if suffix == ".parquet":
         return _numbered(source, _parquet(source))
     text = _text(source)
-    if suffix in _DELIMITERS:
-        return _table(text, source, _DELIMITERS[suffix])
-    if suffix == ".txt" and _AUG_MARK in text.lstrip().partition("\n")[0]:
+    if suffix in _TABLES:
+        return _table(text, source)
+    if suffix == ".txt" and not text.lstrip().startswith(("{", "[")):
         return ((origin, _gsm8k_aug(line, origin)) for origin, line in _lines(text, source))
     if text.lstrip().startswith("["):
         return _numbered(source, _json(text, source, None))
@@ -89,8 +89,10 @@ def _gsm8k_aug(line: str, origin: str) -> Row:
     return {"question": question, "answer": working} | ({} if "<<" in steps else {"steps": steps})
 
 
-def _table(text: str, path: Path, delimiter: str) -> Located:
+def _table(text: str, path: Path) -> Located:
     """Every cell stays text, as it was typed."""
+    # Spreadsheets write semicolons where the comma is the decimal sign.
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     csv.field_size_limit(LONGEST_ROW)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     try:
