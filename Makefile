@@ -1,8 +1,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+OLDEST := build/oldest
 
-.PHONY: install demo test test-cluster lint
+.PHONY: install demo test test-cluster test-oldest lint
 
 install: .venv/.installed
 
@@ -22,6 +23,14 @@ test: install
 test-cluster: install
 	$(BIN)/pip install --quiet mpi4py mpich
 	$(BIN)/pytest tests/cluster
+
+# The lower bounds in pyproject.toml, but torch's. TESTS picks some files.
+test-oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | grep -vE '^(torch|setuptools)>' | sed 's/>=/==/' >$(OLDEST)/pins.txt
+	$(OLDEST)/bin/pip install --quiet "$(TORCH)"
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/pins.txt ".[dev]"
+	$(OLDEST)/bin/pytest $(TESTS)
 
 lint: install
 	$(BIN)/ruff check

@@ -20,7 +20,7 @@ screen:
 confirm:
   tasks: [demo, long]
   seeds: [0, 1, 2]
-  lrs: [3.0e-6, 1.0e-5, 3.0e-5, 1.0e-4]
+  lrs: [1.0e-5, 3.0e-5, 1.0e-4]
   settings: {train.steps: 300, eval.every: 50}
   variants:
     published: {rl.latent_gradient: score, rl.updates_per_step: 8, rl.head_lr_factor: 1}
@@ -43,6 +43,7 @@ longer:
   settings: {train.steps: 1500, eval.every: 100, train.lr: 1.0e-4}
   variants:
     default: {}
+    with true equations: {reward.true_equations: 0.5}
 
 thoughts:
   tasks: [padded]
@@ -51,6 +52,9 @@ thoughts:
   variants:
     no penalty: {}
     penalty 0.02: {reward.thought_penalty: 0.02}
+    penalty 0.02, slower: {reward.thought_penalty: 0.02, train.lr: 3.0e-5}
+    penalty 0.02, slower, 400 steps:
+      {reward.thought_penalty: 0.02, train.lr: 3.0e-5, train.steps: 400}
 
 baselines:
   tasks: [demo]
