@@ -27,7 +27,7 @@ test-cluster: install
 # The lower bounds in pyproject.toml, but torch's. TESTS picks some files.
 test-oldest:
 	$(PYTHON) -m venv $(OLDEST)
-	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | grep -vE '^(torch|setuptools)>' | sed 's/>=/==/' >$(OLDEST)/pins.txt
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | grep -vE '^(torch|setuptools)>' | sed 's/>=/==/' >$(OLDEST)/pins.txt
 	$(OLDEST)/bin/pip install --quiet "$(TORCH)"
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/pins.txt ".[dev]"
 	$(OLDEST)/bin/pytest $(TESTS)
