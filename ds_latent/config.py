@@ -262,8 +262,6 @@ class RewardConfig(Section):
     """The weight of an output that is `###` and an answer."""
     coherence: Number = 0.1
     """The weight of the share of thoughts whose result is used."""
-    true_equations: Number = 0.0
-    """The weight of the share of decoded equations that are true."""
     thought_penalty: NonNegative = 0.0
     """What each thought takes off the reward of a right answer."""
     matcher: FunctionName | None = None

@@ -183,11 +183,11 @@ def test_without_accuracy_coherence_pays_alone_and_needs_no_gold():
     assert scorer.formula == "0.5 * format + 0.1 * coherence"
 
 
-def test_truth_and_the_thought_penalty_count_only_with_a_right_answer():
-    scorer, rewards = score(["### 72", "### 70"], true_equations=0.3, thought_penalty=0.02)
+def test_the_thought_penalty_counts_only_with_a_right_answer():
+    scorer, rewards = score(["### 72", "### 70"], thought_penalty=0.02)
     found = [number for reward in rewards for number in (reward.score, reward.from_thoughts)]
-    assert found == pytest.approx([1.6 + 0.3 - 0.04, 0.4, 0.5, 0])
-    assert scorer.formula.endswith("0.3 * true_equations * accuracy - 0.02 * n_thoughts * accuracy")
+    assert found == pytest.approx([1.6 - 0.04, 0.1, 0.5, 0])
+    assert scorer.formula.endswith("coherence * accuracy - 0.02 * n_thoughts * accuracy")
 
 
 def test_a_matcher_judges_accuracy_and_is_named_when_it_fails(function):

@@ -10,7 +10,7 @@ from ds_latent.errors import UserError
 from ds_latent.rewards.functions import RewardFunction
 from ds_latent.rewards.grading import Grade, Grader
 
-BUILT_IN = ("accuracy", "format", "coherence", "true_equations")
+BUILT_IN = ("accuracy", "format", "coherence")
 
 
 class Completion(Protocol):
@@ -55,8 +55,7 @@ class Scorer:
 
     @property
     def reads_thoughts(self) -> bool:
-        built_in = self._weights.coherence or self._weights.true_equations
-        return bool(built_in) or any(function.reads_thoughts for function in self._functions)
+        return bool(self._weights.coherence) or any(f.reads_thoughts for f in self._functions)
 
     @property
     def formula(self) -> str:
@@ -66,7 +65,6 @@ class Scorer:
             (weights.accuracy, "accuracy"),
             (weights.format, "format"),
             (weights.coherence, f"coherence{if_right}"),
-            (weights.true_equations, f"true_equations{if_right}"),
             (-weights.thought_penalty, f"n_thoughts{if_right}"),
             *((function.weight, function.name) for function in self._functions),
         ]
@@ -114,7 +112,6 @@ class Scorer:
         # How a rollout thinks matters only if it is right, so a wrong one gains nothing by haste.
         if_right = accuracy if weights.accuracy else 1.0
         read = weights.coherence * (grade.coherence or 0.0)
-        read += weights.true_equations * (grade.true_equations or 0.0)
         score = weights.accuracy * accuracy + weights.format * grade.format
         score += (read - weights.thought_penalty * completion.n_thoughts) * if_right
         return Reward(score, read * if_right, grade)

@@ -11,7 +11,6 @@ _NEARLY_ALL = 0.9
 _CONSTANT_PART = {
     "accuracy": "The problems are too hard or too easy, or the answers need reward.matcher.",
     "coherence": "It needs thoughts that are equations; otherwise set reward.coherence to 0.",
-    "true_equations": "It needs thoughts that are equations; otherwise set its weight to 0.",
 }
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ds_latent.model import decoding, noise, replay
 from ds_latent.model.policy import Gaussian, Policy
+from ds_latent.rewards.grading import Grader
 from ds_latent.training import rl
 
 
@@ -40,6 +41,12 @@ def antithetic(_: bool) -> Iterator[None]:
         for module in (decoding, replay):
             stack.enter_context(patch.object(module, "latent_noise", mirrored))
         yield
+
+
+def truth(answer: list[str], completions: list[str], thoughts: list[list[str]]) -> list[float]:
+    """A reward: the share of true equations, for a right answer."""
+    grades = map(Grader(), answer, completions, thoughts)
+    return [(grade.true_equations or 0) * grade.accuracy for grade in grades]
 
 
 IDEAS = {f"idea.{f.__name__}": f for f in (latent_temperature, antithetic)}

@@ -36,14 +36,14 @@ rewards:
     default: {}
     no coherence: {reward.coherence: 0}
     coherence alone: {reward.accuracy: 0}
-    with true equations: {reward.true_equations: 0.5}
+    with true equations: {reward.functions: {name: "comparison.ideas:truth", weight: 0.5}}
 
 longer:
   tasks: [demo]
   settings: {train.steps: 1500, eval.every: 100, train.lr: 1.0e-4}
   variants:
     default: {}
-    with true equations: {reward.true_equations: 0.5}
+    with true equations: {reward.functions: {name: "comparison.ideas:truth", weight: 0.5}}
 
 thoughts:
   tasks: [padded]
