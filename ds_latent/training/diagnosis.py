@@ -31,7 +31,8 @@ class Diagnosis:
         self._streaks = Counter({symptom: self._streaks[symptom] + 1 for symptom in found})
         due = [s for s in found if self._streaks[s] >= self._patience and s not in self._said]
         self._said.update(due)
-        return [f"Warning: for {self._patience} steps, {symptom}" for symptom in due]
+        span = f"{self._patience} step" + "s" * (self._patience > 1)
+        return [f"Warning: for {span}, {symptom}" for symptom in due]
 
     def _constant_parts(
         self, rollouts: Sequence[Rollout], metrics: Mapping[str, float | None]

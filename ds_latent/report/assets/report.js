@@ -67,7 +67,7 @@ function appendGroups(groups) {
 function showRollouts() {
   const groups = matchingGroups();
   const total = groups.reduce((sum, { rollouts }) => sum + rollouts.length, 0);
-  byId("count").textContent = `${total} rollouts in ${groups.length} groups`;
+  byId("count").textContent = `rollouts: ${total} · groups: ${groups.length}`;
   byId("groups").replaceChildren();
   appendGroups(groups);
 }
