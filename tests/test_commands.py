@@ -24,6 +24,7 @@ from support.runs import (
     weights,
 )
 from torch.testing import assert_close
+from transformers import ByT5Tokenizer
 
 from ds_latent import LatentReasoner
 from ds_latent.cli import main
@@ -159,6 +160,13 @@ def test_a_dry_run_shows_an_example_without_weights(bases, tmp_path, capsys):
     assert "reward    3.2 (accuracy 1.0" in capsys.readouterr().out
     assert main(["rl", *words, "--reward.functions", f"{REWARDS}:not_a_number"]) == EXIT_REFUSED
     assert not (tmp_path / "run").exists()
+
+
+def test_a_tokenizer_written_in_python_can_measure_the_data(recipe, tmp_path, capsys):
+    base = tiny.write_lm(tmp_path / "base", "llama", ByT5Tokenizer())
+    settings = recipe("sft", "run", {"model.path": base, "prompt.max_answer_tokens": 9})
+    assert main(["sft", *flags(settings), "--dry-run"]) == 0
+    assert "The longest problem takes" in capsys.readouterr().out
 
 
 def test_a_misspelt_flag_gets_a_suggestion(capsys):

@@ -31,7 +31,8 @@ def training_lengths(inputs: Inputs, blueprint: Blueprint) -> list[int]:
     has_steps = worked and settings.max_thoughts > 0
     tokenizer = blueprint.policy.tokenizer
     recipe = [inputs.fingerprints["data.train"], worked, settings.template, settings.is_chat]
-    recipe += [has_steps, tokenizer.backend_tokenizer.to_str()]
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    recipe += [has_steps, type(tokenizer).__name__, rules]
     name = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
     cache = cache_folder() / f"{name}.json"
     try:
