@@ -63,7 +63,6 @@ reward:
   accuracy: 1.0
   format: 0.5
   coherence: 0.1
-  true_equations: 0.0
   thought_penalty: 0.0
   matcher: null
   functions:
