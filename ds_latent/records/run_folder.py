@@ -30,10 +30,9 @@ class RunFolder:
     def claim(self, command: Command) -> str:
         """Take the folder for a run. Returns the lock's text, which no other folder holds."""
         manifest = self.path / MANIFEST
-        ours = (self.config, self.log, self.model, self.metrics, self.evaluations, self.rollouts)
-        if not manifest.exists() and (
-            taken := [path for path in (*ours, self.held_out) if path.exists()]
-        ):
+        ours = [self.config, self.log, self.model, self.metrics, self.evaluations]
+        ours += [self.rollouts, self.held_out]
+        if not manifest.exists() and (taken := [path for path in ours if path.exists()]):
             raise UserError(
                 f"run.dir: {self.path} is not a run folder, and a run would overwrite "
                 f"{taken[0].name} in it. Choose another folder."

@@ -53,10 +53,9 @@ def starting_reasoner(blueprint: Blueprint, config: Config) -> LatentReasoner:
 
 
 def trained_parts(reasoner: LatentReasoner, command: Command) -> dict[str, Part]:
-    explainer = reasoner.explainer if command == "sft" else None
-    return (
-        {POLICY: reasoner.policy, EXPLAINER: explainer} if explainer else {POLICY: reasoner.policy}
-    )
+    if command == "sft" and reasoner.explainer:
+        return {POLICY: reasoner.policy, EXPLAINER: reasoner.explainer}
+    return {POLICY: reasoner.policy}
 
 
 def freeze(reasoner: LatentReasoner, command: Command, config: Config, frozen: Path) -> None:

@@ -73,8 +73,8 @@ class Sft:
         grammar = self.run.reasoner.blueprint.grammar
         tokens = sum(len(path.tokens) for path in paths)
         thoughts = sum(path.n_thoughts for path in paths)
-        stops = sum(path.n_thoughts < grammar.max_thoughts for path in paths)
-        counts = [tokens, thoughts, thoughts + stops, thoughts * grammar.per_thought]
+        decisions = sum(path.n_decisions(grammar) for path in paths)
+        counts = [tokens, thoughts, decisions, thoughts * grammar.per_thought]
         return self.weights.new_tensor(counts).clamp(min=1)
 
     def _sums(self, examples: list[Example], filler: Path | None) -> Tensor:
