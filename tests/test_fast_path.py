@@ -138,7 +138,7 @@ def test_each_position_is_computed_once_and_logits_only_for_tokens(bases):
     assert len(body) == 1 + max(g.n_latents + len(g.tokens) for g in generations)
 
     latents = torch.from_numpy(np.concatenate([g.trace.latents for g in generations]))
-    for fixed, calls in ((latents, 1), (None, 2 + grammar.max_latents)):
+    for fixed, calls in ((latents, 1), (None, 1 + grammar.max_latents)):
         with rows_through(policy.lm.model.norm) as body, rows_through(policy.lm.lm_head) as logits:
             replay(policy, grammar, [g.path for g in generations], fixed)
         assert (sum(body), sum(logits), len(body)) == (needed, tokens, calls)

@@ -8,7 +8,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from ds_latent.model.attention import Forest, Places, trunks
+from ds_latent.model.forest import Forest, Places, trunks
 from ds_latent.model.indices import integers, pack, send, take
 from ds_latent.model.noise import Draw, choose, latent_noise
 from ds_latent.model.paths import Path, Trace

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ds_latent.model.attention import TRUNK, Forest, Places, trunks
+from ds_latent.model.attention import TRUNK
 from ds_latent.model.decoding import AnyRank
+from ds_latent.model.forest import Forest, Places, trunks
 from ds_latent.model.indices import integers, pack, send, take
 from ds_latent.model.policy import embed, pick, token_log_probs, width_of
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-_FEW_ROWS = 32
+_BLOCK = 192
 _CACHED_WEIGHTS = 2**16
 
 Calls = list[tuple[Tensor, Tensor]]
@@ -59,12 +59,25 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _product(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    is_large = matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() > _CACHED_WEIGHTS
-    if not is_large or (inputs.shape[:-1].numel() < _FEW_ROWS and not matrix.is_contiguous()):
+    """A processor's BLAS repacks a whole weight for each product, which few rows do not repay.
+    In blocks that stay in a core's cache, that costs far less."""
+    outputs, width = matrix.shape
+    rows = inputs.numel() // width
+    size = _BLOCK if outputs >= 4 * _BLOCK else _BLOCK // 2
+    count, rest = divmod(outputs, size)
+    is_large = matrix.is_cpu and matrix.dtype == torch.float32 and outputs * width > _CACHED_WEIGHTS
+    if not is_large or not 0 < 4 * rows <= outputs or count < torch.get_num_threads():
         return nn.functional.linear(inputs, matrix, bias)
-    # With the weight on the left, a processor's BLAS streams it instead of repacking it.
-    outputs = (matrix @ _rows(inputs).T).T.contiguous()
-    return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], len(matrix))
+    across, along = matrix.stride()
+    weights = matrix.as_strided((count, width, size), (size * across, along, across))
+    blocks = torch.bmm(inputs.reshape(rows, width).expand(count, -1, -1), weights).transpose(0, 1)
+    if rest:
+        result = inputs.new_empty(*inputs.shape[:-1], outputs)
+        result[..., :-rest].view_as(blocks).copy_(blocks)
+        result[..., -rest:] = inputs @ matrix[-rest:].T
+    else:
+        result = blocks.reshape(*inputs.shape[:-1], outputs)
+    return result if bias is None else result.add_(bias)
 
 
 class _Pool(torch.autograd.Function):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ds_latent.model.attention import Forest, Places, trunks
+from ds_latent.model.forest import Forest, Places, trunks
 from ds_latent.model.indices import integers, pack, send, spans, take
 from ds_latent.model.noise import latent_noise
 from ds_latent.model.paths import Path
@@ -117,6 +117,7 @@ class _Batch:
         keys, slots = send(torch.stack([self.keys[path], self.slot[by_time]]), hidden.device)
         noise = latent_noise(keys, slots, policy.width)
         hidden = take(hidden, self.prompt_end[path[: sizes[0]]])
+        text_hidden = None if self.depth else self.forest.extend(text, self.text_places)
         drawn = []
         for slot, (paths, feeds, draws) in enumerate(
             zip(path.split(sizes), is_fed.split(sizes), noise.split(sizes), strict=True)
@@ -125,12 +126,17 @@ class _Batch:
             gaussian = policy.next_latent(hidden[: len(paths)])
             latents = gaussian.sample(draws)
             drawn.append(torch.stack([*gaussian, latents], 1))
-            if slot < self.depth:
-                hidden = self.forest.extend(
-                    take(latents, feeds), self._after_prompt(paths[feeds], slot)
-                )
+            fed, places = take(latents, feeds), self._after_prompt(paths[feeds], slot)
+            if slot + 1 < self.depth:
+                hidden = self.forest.extend(fed, places)
+            elif slot + 1 == self.depth:
+                # The texts wait for the last latents only, so they share their pass.
+                hidden, text_hidden = self.forest.extend(
+                    torch.cat([fed.to(text.dtype), text]), Places.join(places, self.text_places)
+                ).split([len(fed), len(text)])
+        assert text_hidden is not None
         mean, log_variance, latents = take(torch.cat(drawn), by_time.argsort()).unbind(1)
-        return Gaussian(mean, log_variance), latents, self.forest.extend(text, self.text_places)
+        return Gaussian(mean, log_variance), latents, text_hidden
 
     def _after_prompt(self, path: Tensor, offset: Tensor | int) -> Places:
         return Places(self.tree[path], path, self.prompt_length[path] + offset)

@@ -12,8 +12,9 @@ from transformers.initialization import no_init_weights
 
 from ds_latent.config import ModelConfig
 from ds_latent.errors import UserError, first_line
-from ds_latent.model.attention import ATTENTION, computes_own_logits
+from ds_latent.model.attention import ATTENTION
 from ds_latent.model.blueprint import Blueprint, loading
+from ds_latent.model.forest import computes_own_logits
 from ds_latent.model.linear import tune_linear_layers
 from ds_latent.model.pins import locate
 from ds_latent.model.policy import LatentHead, Policy
