@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-_BLOCK = 192
-_CACHED_WEIGHTS = 2**16
+from ds_latent.model.product import product
 
 Calls = list[tuple[Tensor, Tensor]]
 """Each call's inputs, and the gradient of its outputs."""
+Pool = tuple[Tensor, Calls]
 
-_pools: ContextVar[dict[nn.Module, tuple[Tensor, Calls]] | None] = ContextVar("pools", default=None)
+_pools: ContextVar[dict[nn.Module, Pool] | None] = ContextVar("pools", default=None)
 
 
 def tune_linear_layers(model: nn.Module) -> None:
@@ -38,15 +38,23 @@ def pooled_gradients() -> Iterator[None]:
         _pools.reset(token)
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return _product(inputs, _matrix(layer), layer.bias)
-    if (pools := _pools.get()) is None or not layer.weight.requires_grad:
-        return type(layer).forward(layer, inputs)
+def open_pool(layer: Any) -> Pool | None:
+    """The layer's pool, if it gets one. The sooner it is opened, the later its backward runs."""
+    pools = _pools.get()
+    if pools is None or not torch.is_grad_enabled() or not layer.weight.requires_grad:
+        return None
     if layer not in pools:
         calls: Calls = []
         pools[layer] = _Pool.apply(layer.weight, layer.bias, layer, calls), calls
-    return _Call.apply(inputs, *pools[layer], layer)
+    return pools[layer]
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return product(inputs, _matrix(layer), layer.bias)
+    if pool := open_pool(layer):
+        return _Call.apply(inputs, *pool, layer)
+    return type(layer).forward(layer, inputs)
 
 
 def _matrix(layer: Any) -> Tensor:
@@ -56,28 +64,6 @@ def _matrix(layer: Any) -> Tensor:
 
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
-
-
-def _product(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """A processor's BLAS repacks a whole weight for each product, which few rows do not repay.
-    In blocks that stay in a core's cache, that costs far less."""
-    outputs, width = matrix.shape
-    rows = inputs.numel() // width
-    size = _BLOCK if outputs >= 4 * _BLOCK else _BLOCK // 2
-    count, rest = divmod(outputs, size)
-    is_large = matrix.is_cpu and matrix.dtype == torch.float32 and outputs * width > _CACHED_WEIGHTS
-    if not is_large or not 0 < 4 * rows <= outputs or count < torch.get_num_threads():
-        return nn.functional.linear(inputs, matrix, bias)
-    across, along = matrix.stride()
-    weights = matrix.as_strided((count, width, size), (size * across, along, across))
-    blocks = torch.bmm(inputs.reshape(rows, width).expand(count, -1, -1), weights).transpose(0, 1)
-    if rest:
-        result = inputs.new_empty(*inputs.shape[:-1], outputs)
-        result[..., :-rest].view_as(blocks).copy_(blocks)
-        result[..., -rest:] = inputs @ matrix[-rest:].T
-    else:
-        result = blocks.reshape(*inputs.shape[:-1], outputs)
-    return result if bias is None else result.add_(bias)
 
 
 class _Pool(torch.autograd.Function):
@@ -105,9 +91,9 @@ class _Call(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, _: Tensor, calls: Calls, layer: Any) -> Tensor:
         ctx.layer, ctx.calls = layer, calls
         ctx.save_for_backward(inputs)
-        return _product(inputs, _matrix(layer), layer.bias)
+        return product(inputs, _matrix(layer), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         ctx.calls.append((_rows(ctx.saved_tensors[0]), _rows(slopes[0])))
-        return _product(slopes[0], _matrix(ctx.layer).T, None), None, None, None
+        return product(slopes[0], _matrix(ctx.layer).T, None), None, None, None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ds_latent.model.indices import send
-from ds_latent.model.linear import tune_linear_layers
+from ds_latent.model.linear import open_pool, tune_linear_layers
 
 STOP = 1
 NEVER = -1e4
@@ -100,7 +100,11 @@ def width_of(lm: PreTrainedModel) -> int:
 
 
 def embed(lm: PreTrainedModel, tokens: Tensor) -> Tensor:
-    return lm.get_input_embeddings()(send(tokens, lm.device))
+    table = lm.get_input_embeddings()
+    if table.sparse:
+        # Autograd adds a tied head's gradient to the lookup's without a copy only in that order.
+        open_pool(lm.get_output_embeddings())
+    return table(send(tokens, lm.device))
 
 
 def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.0) -> Tensor:

@@ -1,0 +1,41 @@
+"""A linear layer's product, arranged for few rows on a processor."""
+
+import torch
+from torch import Tensor, nn
+
+_BLOCK = 192
+_CACHED_WEIGHTS = 2**16
+_OUTPUTS_PER_ROW = 4
+
+
+def product(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, with a matrix of [outputs, inputs] in either layout.
+
+    A BLAS repacks the whole matrix for each product, which few rows do not repay. It costs less
+    when each thread takes blocks of outputs that stay in its core's cache.
+    """
+    outputs, width = matrix.shape
+    rows = inputs.numel() // width
+    size = _BLOCK if outputs >= 4 * _BLOCK else _BLOCK // 2
+    count, rest = divmod(outputs, size)
+    if not (
+        matrix.is_cpu
+        and matrix.dtype == torch.float32
+        and outputs * width > _CACHED_WEIGHTS
+        and 0 < rows <= outputs // _OUTPUTS_PER_ROW
+        and count >= torch.get_num_threads()
+    ):
+        return nn.functional.linear(inputs, matrix, bias)
+    across, along = matrix.stride()
+    blocks = matrix.as_strided((count, width, size), (size * across, along, across))
+    parts = torch.bmm(inputs.reshape(rows, width).expand(count, -1, -1), blocks)
+    result = inputs.new_empty(*inputs.shape[:-1], outputs)
+    target = result.as_strided(parts.shape, (size, outputs, 1))
+    if bias is None:
+        target.copy_(parts)
+    else:
+        torch.add(parts, bias[: count * size].view(count, 1, size), out=target)
+    if rest:
+        last = None if bias is None else bias[-rest:]
+        result[..., -rest:] = nn.functional.linear(inputs, matrix[-rest:], last)
+    return result
