@@ -1,7 +1,7 @@
 """The cached, tree-shaped path against the slow reference, and what it must not compute."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from ds_latent.model.decoding import Request
 from ds_latent.model.linear import pooled_gradients, tune_linear_layers
 from ds_latent.model.noise import noise_key
+from ds_latent.model.paths import Path
+from ds_latent.model.policy import STOP
 from ds_latent.model.replay import replay
+from ds_latent.training.assembly import recompute_layers
 from ds_latent.training.grpo import ByKind, LogProbs, rollout_losses
 
 QUESTIONS = ["7+5", "12-3+4-9+1", "3+3-2"]
@@ -161,19 +164,78 @@ def test_long_answers_outgrow_the_cache_and_still_equal_the_reference(tmp_path):
     assert all(g.tokens == slow_twin(reasoner, g, 1.0).tokens for g in generations[::2])
 
 
+@pytest.mark.parametrize("width", [300, 384, 800])
 @pytest.mark.parametrize("kind", [Conv1D, torch.nn.Linear, partial(torch.nn.Linear, bias=False)])
-def test_tuned_layers_of_real_size_give_plain_outputs_and_gradients(kind):
+def test_tuned_layers_of_real_size_give_plain_outputs_and_gradients(kind, width):
     torch.manual_seed(0)
-    plain = torch.nn.Sequential(kind(300, 300), torch.nn.Tanh())
+    # In place, as some architectures treat a layer's output.
+    plain = torch.nn.Sequential(kind(width, width), torch.nn.ELU(inplace=True))
     tune_linear_layers(tuned := copy.deepcopy(plain))
-    inputs = [torch.randn(shape) for shape in [(1, 40, 300), (2, 3, 300), (0, 300), (300,)]]
+    inputs = [torch.randn(*rows, width) for rows in [(1, 40), (2, 3), (0,), (), (1, 1), (210,)]]
+    inputs.append(torch.randn(width, 5).T)
 
     def loss(model):
         model(inputs[0])  # A call that nothing depends on.
-        return sum(model(model(x)).square().sum() for x in inputs)
+        return sum(model(model(x)).square().sum() for x in inputs) / 100
 
     with pooled_gradients():
         pooled = loss(tuned)
     assert_close(gradients(tuned, pooled), gradients(plain, loss(plain)), **CLOSE)
     with torch.no_grad():
         assert_close([tuned(x) for x in inputs], [plain(x) for x in inputs], **CLOSE)
+
+
+def loop_loss(reasoner, paths):
+    result = replay(reasoner.policy, reasoner.blueprint.grammar, paths)
+    return result.token_log_probs.sum() + result.stop_log_probs.sum()
+
+
+@pytest.mark.parametrize("saving", ["pooling", "checkpointing"])
+def test_a_loop_that_outgrows_its_cache_has_the_references_gradients(tmp_path, saving):
+    base = tiny.write_lm(tmp_path, "qwen3", initializer_range=0.05)
+    reasoner = tiny.make_reasoner(base, **{"latent.max_thoughts": 14})
+    policy, grammar = reasoner.policy, reasoner.blueprint.grammar
+    with torch.no_grad():
+        policy.stop_head.fc[-1].bias[STOP] = -3.5
+    generations = reasoner.roll_out(requests_for(reasoner), 1.0)
+    assert max(g.n_thoughts for g in generations) == 14 > min(g.n_thoughts for g in generations)
+    slow = [slow_twin(reasoner, generation, 1.0) for generation in generations]
+    actions = [reference.rl_actions(policy, grammar, r, 1.0, "pathwise") for r in slow]
+    expected = gradients(policy, sum(part.sum() for _, parts in actions for part in parts))
+    if saving == "checkpointing":
+        recompute_layers(policy)
+    with pooled_gradients() if saving == "pooling" else nullcontext():
+        loss = loop_loss(reasoner, [g.path for g in generations])
+    assert_close(gradients(policy, loss), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_longer_latent_loop_keeps_no_more_copies_of_the_cache(tmp_path):
+    base = tiny.write_lm(tmp_path, "gpt2", max_position_embeddings=512)
+    reasoner = tiny.make_reasoner(base, **{"latent.max_thoughts": 16})
+
+    def cached_bytes(thoughts):
+        """Of what the backward pass keeps, the tensors that span the prompt's keys."""
+        kept = {}
+
+        def note(tensor):
+            if tensor.dim() == 4 and tensor.shape[2] >= 400:
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loop_loss(reasoner, [Path(0, [3] * 400, thoughts, [4], 0)])
+        return sum(storage.nbytes() for storage in kept.values())
+
+    assert 0 < cached_bytes(16) == cached_bytes(1)
+
+
+def test_a_tied_tables_gradient_is_never_copied(tmp_path):
+    reasoner = tiny.make_reasoner(tiny.write_lm(tmp_path, "gpt2", vocab_size=77))
+    shape = list(reasoner.policy.lm.get_input_embeddings().weight.shape)
+    with pooled_gradients():
+        loss = loop_loss(reasoner, [Path(0, [3, 4], 1, [4], 0)])
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss.backward()
+    on_table = {event.name for event in profile.events() if shape in event.input_shapes}
+    assert "aten::add_" in on_table
+    assert not on_table & {"aten::add", "aten::copy_"}

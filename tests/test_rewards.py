@@ -164,7 +164,8 @@ def test_only_the_format_reward_wants_the_mark_first(output, accuracy, well_form
 
 
 def score(outputs, problem=PROBLEM, **weights):
-    scorer = Scorer(RewardConfig(**weights), [problem], KEYS)
+    config = RewardConfig(**weights)
+    scorer = Scorer(config, Grader(config.matcher), [problem], KEYS)
     completions = [
         SimpleNamespace(output=o, tokens=[1, 2], n_thoughts=2, thoughts=COHERENT) for o in outputs
     ]

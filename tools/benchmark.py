@@ -99,6 +99,13 @@ class Benchmark:
             **steps,
         }
 
+    def profile(self) -> Report:
+        """Where a step's time goes, by kind of kernel."""
+        return {
+            "score": self.product(*SCORE, *FP32, "--profile"),
+            "default": self.product(*FP32, "--profile"),
+        }
+
     def scale(self) -> Report:
         """Ten times the prompts: in ten times the updates, and in two updates on small budgets."""
         more = *SCORE, *FP32, "--prompts", 10 * self.prompts
@@ -166,7 +173,7 @@ def show(report: Report, indent: str = "") -> None:
 
 
 def main() -> None:
-    extras = ["scale", "ranks", "skew", "memory"]
+    extras = ["profile", "scale", "ranks", "skew", "memory"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

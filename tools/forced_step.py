@@ -16,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
+from kernel_times import KernelTimes
 from plain_step import (
     ANSWER_TOKENS,
     EXPLANATION_TOKENS,
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=PROMPTS)
     parser.add_argument("--repeat", type=int, default=3, help="timed steps, after one warm-up")
     parser.add_argument("--skewed", action="store_true", help="uneven numbers of thoughts")
+    parser.add_argument("--profile", action="store_true", help="time the kernels of one more step")
     args, overrides = parser.parse_known_args()
     thoughts = skewed if args.skewed else even
 
@@ -117,7 +119,7 @@ def main() -> None:
             "model.path": args.model,
             "data.train": folder / "data.jsonl",
             "run.dir": folder / "run",
-            "train.steps": 1 + args.repeat,
+            "train.steps": 1 + args.repeat + args.profile,
             "train.batch_size": args.prompts,
             "latent.per_thought": LATENTS_PER_THOUGHT,
             "latent.max_thoughts": MAX_THOUGHTS,
@@ -128,20 +130,24 @@ def main() -> None:
         }
         settings |= {k[2:]: v for k, v in zip(overrides[::2], overrides[1::2], strict=True)}
         run = Run(world, read_inputs("rl", load_config("rl", None, settings)), Console(False))
-        loop, steps = Loop(run, StopRequest(None)), []
+        loop, steps, kernels = Loop(run, StopRequest(None)), [], KernelTimes(world.device)
         calls = force_explainer(run)
         for step in range(1, 2 + args.repeat):
             force_policy(run, step, thoughts)
             steps.append(loop.advance(run.inputs.train))
             explained = sum(world.gather(sum(calls))) // step
             world.first(partial(require_workload, run, steps[-1], thoughts, explained))
+        if args.profile:
+            force_policy(run, loop.step + 1, thoughts)
+            with kernels:
+                loop.advance(run.inputs.train)
     timed = steps[1:]
     keys = [key for key in timed[0] if key.startswith("perf/")]
     report = {key[5:]: statistics.median(line[key] for line in timed) for key in keys}
     report["peak_memory_mib"] = timed[-1]["perf/peak_memory_mib"]
     report["clipped_latents"] = max(line["clipped_latents"] or 0 for line in steps)
     if world.is_first:
-        print(json.dumps(report))
+        print(json.dumps(report | kernels.report()))
     world.leave()
 
 

@@ -33,9 +33,8 @@ def read_rows(source: Path, usual_split: str | None = None) -> list[tuple[str, R
 
 
 def _rows(source: Path, usual_split: str | None) -> Located:
-    name, suffix = str(source).partition(":")[0], source.suffix.lower()
-    is_file = source.is_file() or suffix in _FILE_SUFFIXES
-    if (not is_file and may_be_hub_name(name)) or (not source.is_file() and Path(name).is_dir()):
+    suffix = source.suffix.lower()
+    if _is_data_set(source):
         return _numbered(source, _data_set(str(source), usual_split))
     if suffix == ".parquet":
         return _numbered(source, _parquet(source))
@@ -47,6 +46,14 @@ def _rows(source: Path, usual_split: str | None) -> Located:
     if text.lstrip().startswith("["):
         return _numbered(source, _json(text, source, None))
     return ((origin, _json(line, source, origin)) for origin, line in _lines(text, source))
+
+
+def _is_data_set(source: Path) -> bool:
+    if source.is_file():
+        return False
+    name = str(source).partition(":")[0]
+    is_missing_file = source.suffix.lower() in _FILE_SUFFIXES
+    return Path(name).is_dir() or (may_be_hub_name(name) and not is_missing_file)
 
 
 def _text(path: Path) -> str:

@@ -24,10 +24,9 @@ _OURS = {
     "zero_optimization.offload_optimizer": "engine.offload_optimizer",
 }
 # Other ZeRO options, and other gradient types, change how shards lie in a checkpoint.
-_SUPPORTED = re.compile(
-    r"(?!zero_optimization\.|data_types).*|zero_optimization\.(stage3_.*|.*_bucket_size"
-    r"|overlap_comm|contiguous_gradients|reduce_scatter|allgather_partitions|sub_group_size"
-    r"|round_robin_gradients|offload_param|memory_efficient_linear)"
+_SUPPORTED_ZERO = re.compile(
+    "stage3_.*|.*_bucket_size|overlap_comm|contiguous_gradients|reduce_scatter|sub_group_size"
+    "|allgather_partitions|round_robin_gradients|offload_param|memory_efficient_linear"
 )
 _ZERO = "zero_optimization"
 _LARGEST_BUCKET = 50_000_000
@@ -45,11 +44,14 @@ def zero_config(
         "reduce_bucket_size": _LARGEST_BUCKET,
         "allgather_bucket_size": _LARGEST_BUCKET,
         "overlap_comm": False,
+        # Stage 2 all-reduces either way, and under this name it first copies the bucket.
+        "reduce_scatter": stage != 2,
         "stage3_param_persistence_threshold": 0,
     }
     if trainable and engine.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu"}
-    ours = {
+    extra = read_user_json(engine)
+    return extra | {
         # The trainer cuts micro-batches itself, and calls step() after any number of them.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -57,9 +59,8 @@ def zero_config(
         "gradient_clipping": config.train.max_grad_norm,
         "bf16": {"enabled": precision == "bf16"},
         "zero_force_ds_cpu_optimizer": False,
-        _ZERO: zero,
+        _ZERO: zero | extra.get(_ZERO, {}),
     }
-    return _merge(ours, read_user_json(engine))
 
 
 def read_user_json(engine: EngineConfig) -> dict[str, Any]:
@@ -76,11 +77,10 @@ def read_user_json(engine: EngineConfig) -> dict[str, Any]:
     top, zero = (
         {k: v for k, v in d.items() if not _is_open(k, v, engine)} for d in (content, zero)
     )
-    keys = [*top, *(f"{_ZERO}.{key}" for key in zero)]
+    refused = [key for key in top if key in _OURS or key == "data_types"]
+    refused += [f"{_ZERO}.{key}" for key in zero if not _SUPPORTED_ZERO.fullmatch(key)]
     faults = [
-        f"{key} (use {_OURS[key]})" if key in _OURS else f"{key} (not supported)"
-        for key in keys
-        if key in _OURS or not _SUPPORTED.fullmatch(key)
+        f"{key} (use {_OURS[key]})" if key in _OURS else f"{key} (not supported)" for key in refused
     ]
     if faults:
         raise UserError(f"engine.deepspeed: remove from {path}: {', '.join(faults)}")
@@ -99,11 +99,3 @@ def _is_open(key: str, value: Any, engine: EngineConfig) -> bool:
         enabled = value.get("enabled", False)
         return enabled in ("auto", key == engine.precision)
     return False
-
-
-def _merge(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    merged = base | extra
-    for key in base.keys() & extra.keys():
-        if isinstance(base[key], dict) and isinstance(extra[key], dict):
-            merged[key] = _merge(base[key], extra[key])
-    return merged

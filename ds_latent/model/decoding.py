@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,13 @@ class Request:
     """One for each rollout wanted."""
 
 
+class Decoded(NamedTuple):
+    path: Path
+    trace: Trace
+    latent_noise: float | None
+    """The mean standard deviation of its latents."""
+
+
 @torch.no_grad()
 def decode(
     policy: Policy,
@@ -34,11 +42,8 @@ def decode(
     requests: Sequence[Request],
     temperature: float | None,
     any_rank: AnyRank = bool,
-) -> list[tuple[Path, Trace, float | None]]:
-    """Without a temperature, take the mean latent and the likeliest stop and token.
-
-    The number is the mean standard deviation of a rollout's latents.
-    """
+) -> list[Decoded]:
+    """Without a temperature, take the mean latent and the likeliest stop and token."""
     prompt_ids, prompt_lengths = pack([request.prompt for request in requests])
     keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
@@ -126,7 +131,7 @@ class _Actions:
         going = ~torch.isin(tokens, self.eos) & (written + 1 < self.grammar.max_tokens)
         return rows[going], tokens[going]
 
-    def results(self, requests: Sequence[Request]) -> list[tuple[Path, Trace, float | None]]:
+    def results(self, requests: Sequence[Request]) -> list[Decoded]:
         tokens, n_tokens = self.tokens.tolist(), self.n_tokens.tolist()
         n_latents = self.n_latents.tolist()
         latents, latent_log_probs, deviations, stop_log_probs, token_log_probs = (
@@ -152,5 +157,5 @@ class _Actions:
                 token_log_probs[row, :length],
             )
             noise = float(deviations[row, : n_latents[row]].mean()) if thoughts else None
-            results.append((path, trace, noise))
+            results.append(Decoded(path, trace, noise))
         return results

@@ -116,27 +116,26 @@ class _Batch:
         path, is_fed = self.latent_path[by_time], self.is_fed[by_time]
         keys, slots = send(torch.stack([self.keys[path], self.slot[by_time]]), hidden.device)
         noise = latent_noise(keys, slots, policy.width)
-        hidden = take(hidden, self.prompt_end[path[: sizes[0]]])
-        text_hidden = None if self.depth else self.forest.extend(text, self.text_places)
+        by_slot = list(zip(*(part.split(sizes) for part in (path, is_fed, noise)), strict=True))
         drawn = []
-        for slot, (paths, feeds, draws) in enumerate(
-            zip(path.split(sizes), is_fed.split(sizes), noise.split(sizes), strict=True)
-        ):
-            # At the cap no path draws a latent; otherwise every path that was fed one does.
+
+        def draw(slot: int, hidden: Tensor) -> tuple[Tensor, Places]:
+            """At the cap no path draws a latent; otherwise every path that was fed one does."""
+            paths, feeds, draws = by_slot[slot]
             gaussian = policy.next_latent(hidden[: len(paths)])
             latents = gaussian.sample(draws)
             drawn.append(torch.stack([*gaussian, latents], 1))
-            fed, places = take(latents, feeds), self._after_prompt(paths[feeds], slot)
-            if slot + 1 < self.depth:
-                hidden = self.forest.extend(fed, places)
-            elif slot + 1 == self.depth:
-                # The texts wait for the last latents only, so they share their pass.
-                hidden, text_hidden = self.forest.extend(
-                    torch.cat([fed.to(text.dtype), text]), Places.join(places, self.text_places)
-                ).split([len(fed), len(text)])
-        assert text_hidden is not None
+            return take(latents, feeds).to(text.dtype), self._after_prompt(paths[feeds], slot)
+
+        fed, places = draw(0, take(hidden, self.prompt_end[path[: sizes[0]]]))
+        for slot in range(1, self.depth):
+            fed, places = draw(slot, self.forest.extend(fed, places))
+        # The texts wait for no later latent, so they share the last ones' pass.
+        hidden = self.forest.extend(torch.cat([fed, text]), Places.join(places, self.text_places))
+        if self.depth:
+            draw(self.depth, hidden)
         mean, log_variance, latents = take(torch.cat(drawn), by_time.argsort()).unbind(1)
-        return Gaussian(mean, log_variance), latents, text_hidden
+        return Gaussian(mean, log_variance), latents, hidden[len(fed) :]
 
     def _after_prompt(self, path: Tensor, offset: Tensor | int) -> Places:
         return Places(self.tree[path], path, self.prompt_length[path] + offset)

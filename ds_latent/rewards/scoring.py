@@ -40,11 +40,14 @@ class Reward:
 
 class Scorer:
     def __init__(
-        self, weights: RewardConfig, problems: Sequence[Problem], reserved: Collection[str]
+        self,
+        weights: RewardConfig,
+        grader: Grader,
+        problems: Sequence[Problem],
+        reserved: Collection[str],
     ) -> None:
         """`reserved` are the keys that no extra may take."""
-        self._weights, self._reserved = weights, reserved
-        self._grade = Grader(weights.matcher)
+        self._weights, self._grade, self._reserved = weights, grader, reserved
         self._columns = sorted({name for problem in problems for name in problem.columns})
         self._functions = [RewardFunction(config, self._columns) for config in weights.functions]
         names = [function.name for function in self._functions]

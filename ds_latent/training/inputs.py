@@ -78,6 +78,6 @@ def read_inputs(command: Command, config: Config) -> Inputs:
     trained = whole if train is problems else fingerprint(train)
     fingerprints = {"data.train": trained, "data.val": fingerprint(val) if val else None}
     grader = Grader(config.reward.matcher)
-    scorer = None if is_sft else Scorer(config.reward, train, KEYS)
+    scorer = None if is_sft else Scorer(config.reward, grader, train, KEYS)
     leaked = overlap(problems, evaluated) if data.val else []
     return Inputs(command, config, train, evaluated, leaked, fingerprints, whole, grader, scorer)
