@@ -26,7 +26,8 @@ def library_defaults() -> dict[str, str]:
 
 def keep_freed_memory() -> None:
     """glibc would hand each step's tensors back to the system, which zeroes them for the next."""
-    if platform.libc_ver()[0] == "glibc":
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)

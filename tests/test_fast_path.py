@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -207,6 +208,14 @@ def test_a_loop_that_outgrows_its_cache_has_the_references_gradients(tmp_path, s
     with pooled_gradients() if saving == "pooling" else nullcontext():
         loss = loop_loss(reasoner, [g.path for g in generations])
     assert_close(gradients(policy, loss), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_huge_attention_scores_on_uneven_trees_leave_gradients_finite(tmp_path):
+    reasoner = tiny.make_reasoner(tiny.write_lm(tmp_path, "gpt2", initializer_range=3.0))
+    paths = [g.path for g in reasoner.roll_out(requests_for(reasoner), 1.0)]
+    paths = [replace(path, n_thoughts=row % 4) for row, path in enumerate(paths)]
+    found = gradients(reasoner.policy, loop_loss(reasoner, paths))
+    assert all(gradient.isfinite().all() for gradient in found.values())
 
 
 def test_a_longer_latent_loop_keeps_no_more_copies_of_the_cache(tmp_path):

@@ -72,6 +72,12 @@ def test_a_question_that_is_too_long_is_refused_and_not_cut(models):
         LatentReasoner.from_pretrained(models["gpt2"]).generate(["1", "1+" * 50 + "1"])
 
 
+def test_latent_tokens_start_finite_where_the_tokenizer_drops_their_model(tmp_path):
+    reasoner = tiny.make_reasoner(tiny.write_lm(tmp_path, transformers.Qwen2Config))
+    assert reasoner.blueprint.policy.tokenizer.encode("<<", add_special_tokens=False) == []
+    assert all(weight.isfinite().all() for weight in reasoner.parameters())
+
+
 def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
     base = tiny.write_lm(tmp_path, transformers.GraniteConfig, logits_scaling=4.0)
     with pytest.raises(UserError, match=r"\(granite\) cannot run"):

@@ -86,20 +86,23 @@ class TreeCall:
         (trees, slots), repeats = self.queries.branch.shape, heads // shared
         head = torch.arange(heads, device=self.tree.device)
         tree, slot = self.tree[:, None], self.slot[:, None]
-        cells = ((tree * heads + head) * slots + slot).flatten()
-        rows = torch.arange(len(cells), device=cells.device)
-        query_rows = rows.new_zeros(trees * heads * slots).index_copy_(0, cells, rows)
+        targets = ((tree * heads + head) * slots + slot).flatten()
+        sources = torch.arange(len(targets), device=head.device)
+        query_rows = sources.new_zeros(trees * heads * slots).index_copy_(0, targets, sources)
+        # The kernels store their output with the shared heads innermost.
         output_rows = ((tree * repeats + head % repeats) * slots + slot) * shared + head // repeats
+        mask = self._mask(window, dtype).repeat(1, repeats, 1)[:, None]
+        return _Plan(query_rows, output_rows.flatten(), mask)
 
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         seen, then = (cells[:, None, :] for cells in self.keys)
         seer, now = (cells[:, :, None] for cells in self.queries)
-        visible = ((seen == TRUNK) | (seen == seer)) & (then <= now)
+        visible = ((seen == TRUNK) | (seen == seer)) & (then <= now) & (seer != PADDING)
         if window:
             visible &= then > now - window
-        # Padding sees everything, so no row of the mask is empty.
-        visible |= seer == PADDING
-        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-        return _Plan(query_rows, output_rows.flatten(), mask.repeat(1, repeats, 1)[:, None])
+        # No row may be empty, and none may see a cell that a later call fills.
+        visible[:, :, 0] |= self.queries.branch == PADDING
+        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 def _select(states: Tensor, rows: Tensor) -> Tensor:

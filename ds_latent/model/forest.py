@@ -35,7 +35,10 @@ def trunks(lengths: Tensor, first_position: int = 0) -> Places:
 
 
 class Forest:
-    """A key-value cache of trees that grow by `extend`. Gradients flow through it."""
+    """A key-value cache of trees that grow by `extend`, whose first call must start them all.
+
+    Gradients flow through it.
+    """
 
     def __init__(self, lm: PreTrainedModel, trees: int) -> None:
         self._lm = lm

@@ -100,10 +100,10 @@ def width_of(lm: PreTrainedModel) -> int:
 
 
 def embed(lm: PreTrainedModel, tokens: Tensor) -> Tensor:
-    table = lm.get_input_embeddings()
-    if table.sparse:
-        # Autograd adds a tied head's gradient to the lookup's without a copy only in that order.
-        open_pool(lm.get_output_embeddings())
+    table, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+    if table.weight is head.weight:
+        # Autograd sums the two gradients in place only if the head's comes after the lookup's.
+        open_pool(head)
     return table(send(tokens, lm.device))
 
 

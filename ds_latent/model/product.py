@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+# The fastest of those timed with MKL on AMD Zen 3.
 _BLOCK = 192
 _CACHED_WEIGHTS = 2**16
 _OUTPUTS_PER_ROW = 4
@@ -18,13 +19,9 @@ def product(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     rows = inputs.numel() // width
     size = _BLOCK if outputs >= 4 * _BLOCK else _BLOCK // 2
     count, rest = divmod(outputs, size)
-    if not (
-        matrix.is_cpu
-        and matrix.dtype == torch.float32
-        and outputs * width > _CACHED_WEIGHTS
-        and 0 < rows <= outputs // _OUTPUTS_PER_ROW
-        and count >= torch.get_num_threads()
-    ):
+    is_large = matrix.is_cpu and matrix.dtype == torch.float32 and outputs * width > _CACHED_WEIGHTS
+    has_few_rows = 0 < rows <= outputs // _OUTPUTS_PER_ROW
+    if not (is_large and has_few_rows and count >= torch.get_num_threads()):
         return nn.functional.linear(inputs, matrix, bias)
     across, along = matrix.stride()
     blocks = matrix.as_strided((count, width, size), (size * across, along, across))

@@ -79,7 +79,7 @@ def new_policy(blueprint: Blueprint, model: ModelConfig) -> Policy:
         like = token[1:-1] if model.lora_rank else "<<"
         pieces = codec.tokenizer.encode(like, add_special_tokens=False)
         for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
-            table[codec.token_id(token)] = table[pieces].mean(0)
+            table[codec.token_id(token)] = (table[pieces] if pieces else table).mean(0)
     policy = Policy(lm, blueprint.settings.heads)
     if isinstance(policy.latent_head, LatentHead):
         policy.latent_head.log_var.bias.fill_(model.initial_log_variance)
