@@ -14,7 +14,6 @@ import torch.distributed as dist
 from ds_latent.engine.heartbeat import Heartbeat, deadline
 from ds_latent.engine.launchers import Placement
 from ds_latent.engine.rendezvous import meet
-from ds_latent.environment import keep_freed_memory
 from ds_latent.errors import SharedError, UserError, describe_os_error
 
 T = TypeVar("T")
@@ -28,8 +27,6 @@ class World:
         self.launcher, self.rank, self.size = placement.launcher, placement.rank, placement.size
         self.is_first = self.rank == 0
         self.device = _claim_device(placement)
-        if self.device.type == "cpu":
-            keep_freed_memory()
         # DeepSpeed reads these, whichever launcher ran.
         os.environ["RANK"], os.environ["WORLD_SIZE"] = str(self.rank), str(self.size)
         os.environ["LOCAL_RANK"] = str(self.device.index or 0)

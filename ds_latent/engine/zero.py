@@ -17,6 +17,7 @@ from ds_latent.engine.lr_factor import scale_steps
 from ds_latent.engine.shards import TAG, Piece, Shards, write_piece_map
 from ds_latent.engine.world import World
 from ds_latent.engine.zero_config import zero_config
+from ds_latent.environment import keep_freed_memory
 from ds_latent.errors import SharedError, first_line
 from ds_latent.model.decoding import AnyRank
 from ds_latent.model.linear import pooled_gradients
@@ -61,6 +62,9 @@ class Engine:
             self.module.requires_grad_(False)
         settings = zero_config(config, precision, trainable, world.size)
         self.stage: int = settings["zero_optimization"]["stage"]
+        # At stage 3 it would cost memory and save no time.
+        if world.device.type == "cpu" and self.stage < 3:
+            keep_freed_memory()
         # Pooling keeps whole weights and activations, which these two exist to drop.
         self._pools_gradients = self.stage < 3 and not config.engine.gradient_checkpointing
         for weight in self.module.parameters():
