@@ -177,7 +177,7 @@ def test_tuned_layers_of_real_size_give_plain_outputs_and_gradients(kind, width)
 
     def loss(model):
         model(inputs[0])  # A call that nothing depends on.
-        return sum(model(model(x)).square().sum() for x in inputs) / 100
+        return sum(model(model(x)).square().sum() for x in inputs)
 
     with pooled_gradients():
         pooled = loss(tuned)

@@ -130,17 +130,20 @@ def main() -> None:
         }
         settings |= {k[2:]: v for k, v in zip(overrides[::2], overrides[1::2], strict=True)}
         run = Run(world, read_inputs("rl", load_config("rl", None, settings)), Console(False))
-        loop, steps, kernels = Loop(run, StopRequest(None)), [], KernelTimes(world.device)
+        loop, kernels = Loop(run, StopRequest(None)), KernelTimes(world.device)
         calls = force_explainer(run)
-        for step in range(1, 2 + args.repeat):
-            force_policy(run, step, thoughts)
-            steps.append(loop.advance(run.inputs.train))
-            explained = sum(world.gather(sum(calls))) // step
-            world.first(partial(require_workload, run, steps[-1], thoughts, explained))
-        if args.profile:
+
+        def advance() -> dict:
             force_policy(run, loop.step + 1, thoughts)
+            line = loop.advance(run.inputs.train)
+            explained = sum(world.gather(sum(calls))) // loop.step
+            world.first(partial(require_workload, run, line, thoughts, explained))
+            return line
+
+        steps = [advance() for _ in range(1 + args.repeat)]
+        if args.profile:
             with kernels:
-                loop.advance(run.inputs.train)
+                advance()
     timed = steps[1:]
     keys = [key for key in timed[0] if key.startswith("perf/")]
     report = {key[5:]: statistics.median(line[key] for line in timed) for key in keys}
