@@ -50,8 +50,7 @@ def zero_config(
     }
     if trainable and engine.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu"}
-    extra = read_user_json(engine)
-    return extra | {
+    ours = {
         # The trainer cuts micro-batches itself, and calls step() after any number of them.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -59,8 +58,9 @@ def zero_config(
         "gradient_clipping": config.train.max_grad_norm,
         "bf16": {"enabled": precision == "bf16"},
         "zero_force_ds_cpu_optimizer": False,
-        _ZERO: zero | extra.get(_ZERO, {}),
     }
+    extra = read_user_json(engine)
+    return ours | extra | {_ZERO: zero | extra.get(_ZERO, {})}
 
 
 def read_user_json(engine: EngineConfig) -> dict[str, Any]:
@@ -77,14 +77,20 @@ def read_user_json(engine: EngineConfig) -> dict[str, Any]:
     top, zero = (
         {k: v for k, v in d.items() if not _is_open(k, v, engine)} for d in (content, zero)
     )
-    refused = [key for key in top if key in _OURS or key == "data_types"]
-    refused += [f"{_ZERO}.{key}" for key in zero if not _SUPPORTED_ZERO.fullmatch(key)]
+    keys = [*top, *(f"{_ZERO}.{key}" for key in zero)]
+    refused = [key for key in keys if key in _OURS or _is_unsupported(key)]
     faults = [
         f"{key} (use {_OURS[key]})" if key in _OURS else f"{key} (not supported)" for key in refused
     ]
     if faults:
         raise UserError(f"engine.deepspeed: remove from {path}: {', '.join(faults)}")
     return top | {_ZERO: zero}
+
+
+def _is_unsupported(key: str) -> bool:
+    if key.startswith(f"{_ZERO}."):
+        return not _SUPPORTED_ZERO.fullmatch(key.partition(".")[2])
+    return key.startswith("data_types")
 
 
 def _is_open(key: str, value: Any, engine: EngineConfig) -> bool:
