@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from ds_latent.environment import library_defaults
+from ds_latent.common.environment import library_defaults
 
 os.environ.update(library_defaults())
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)

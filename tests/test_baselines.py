@@ -6,11 +6,11 @@ from support import reference, tiny
 from support.runs import lines, metrics, train
 
 from ds_latent import LatentReasoner
-from ds_latent.config_file import load_config
-from ds_latent.errors import SharedError
-from ds_latent.training.assembly import starting_reasoner
-from ds_latent.training.inputs import read_inputs
-from ds_latent.training.start import fresh_start
+from ds_latent.common.errors import SharedError
+from ds_latent.config.loading import load_config
+from ds_latent.trainer.build import starting_reasoner
+from ds_latent.trainer.inputs import read_inputs
+from ds_latent.trainer.setup import fresh_start
 
 ROWS = [
     {"question": "2+1+1", "steps": ["<<2+1=3>>", "<<3+1=4>>"], "answer": "4"},
@@ -36,7 +36,7 @@ def baseline(recipe, bases, tmp_path):
 
 
 def plain_losses(reasoner, n_latents, writes_steps):
-    lm, tokenizer = reasoner.policy.lm, reasoner.blueprint.policy.tokenizer
+    lm, tokenizer = reasoner.policy.lm, reasoner.spec.policy.tokenizer
     text, explained = [], []
     for row in ROWS:
         vectors = reference.embed(lm, tokenizer.encode(row["question"] + "\n<|start-latent|>"))
@@ -59,8 +59,8 @@ def plain_losses(reasoner, n_latents, writes_steps):
 def test_loss_and_gradient_are_the_papers(on_ranks, baseline, tmp_path, name, stage):
     settings, (_, n_latents, writes_steps) = baseline(name), BASELINES[name]
     on_ranks(2, train, "sft", settings | {"engine.zero_stage": stage})
-    start, blueprint = fresh_start(read_inputs("sft", load_config("sft", None, settings)), "fp32")
-    reasoner = starting_reasoner(blueprint, start.config)
+    start, spec = fresh_start(read_inputs("sft", load_config("sft", None, settings)), "fp32")
+    reasoner = starting_reasoner(spec, start.config)
     (loss := plain_losses(reasoner, n_latents, writes_steps)).backward()
     norm = torch.nn.utils.clip_grad_norm_(reasoner.parameters(), 1.0)
     first = metrics(tmp_path / "run")[0]

@@ -28,9 +28,9 @@ from transformers import ByT5Tokenizer
 
 from ds_latent import LatentReasoner
 from ds_latent.cli import main
-from ds_latent.config import SETTINGS
-from ds_latent.demo.pipeline import set_up
-from ds_latent.errors import EXIT_REFUSED, SharedError
+from ds_latent.cli.demo import set_up
+from ds_latent.common.errors import EXIT_REFUSED, SharedError
+from ds_latent.config.schema import SETTINGS
 
 
 def test_help_explains_every_setting_without_importing_torch():
@@ -188,7 +188,7 @@ def test_problems_too_long_for_the_model_are_counted_before_training(
 def test_rl_starts_from_a_plain_language_model_too(on_ranks, recipe, bases, tmp_path):
     changes = {"model.path": str(bases["qwen3"]), "prompt.max_answer_tokens": 4}
     assert on_ranks(2, train, "rl", recipe("rl", "run", changes)) == [0, 0]
-    assert LatentReasoner.from_pretrained(tmp_path / "run/model").blueprint.settings.stage == 10
+    assert LatentReasoner.from_pretrained(tmp_path / "run/model").spec.settings.stage == 10
 
 
 def train_apart(world, settings, changes):

@@ -12,12 +12,12 @@ from pyarrow import parquet
 from support import tiny
 from support.runs import SHARED
 
-from ds_latent.config import Columns, DataConfig
-from ds_latent.config_file import load_config
+from ds_latent.common.errors import UserError
+from ds_latent.config.loading import load_config
+from ds_latent.config.schema import Columns, DataConfig
 from ds_latent.data.holdout import hold_out
 from ds_latent.data.problems import Problem, fingerprint, read_problems
-from ds_latent.errors import UserError
-from ds_latent.training.inputs import read_inputs
+from ds_latent.trainer.inputs import read_inputs
 
 
 @pytest.fixture

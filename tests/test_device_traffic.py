@@ -11,9 +11,9 @@ from support import tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ds_latent.methods.grpo.objective import ByKind, LogProbs, rollout_losses
 from ds_latent.model.decoding import Request, decode
 from ds_latent.model.replay import replay
-from ds_latent.training.grpo import ByKind, LogProbs, rollout_losses
 
 HOST = torch.device("cpu")
 
@@ -46,7 +46,7 @@ def reasoner(request, bases):
 
 
 def requests_for(reasoner):
-    prompts = reasoner.blueprint.prompts(["1+2", "3+4-5"])
+    prompts = reasoner.spec.prompts(["1+2", "3+4-5"])
     return [Request(i, prompt, list(range(8 * i, 8 * i + 8))) for i, prompt in enumerate(prompts)]
 
 
@@ -54,11 +54,11 @@ def requests_for(reasoner):
 def test_an_updates_forward_pass_never_waits(reasoner, estimator):
     generations = reasoner.roll_out(requests_for(reasoner), 1.0)
     latents = torch.from_numpy(np.concatenate([g.trace.latents for g in generations])).to("meta")
-    gains, paths = torch.ones(16, device="meta"), [g.path for g in generations]
+    gains, paths = torch.ones(16, device="meta"), [g.trajectory for g in generations]
     reasoner.to("meta")
     with Traffic() as traffic:
         fixed = latents if estimator == "score" else None
-        result = replay(reasoner.policy, reasoner.blueprint.grammar, paths, fixed)
+        result = replay(reasoner.policy, reasoner.spec.limits, paths, fixed)
         rollout_losses(
             result, LogProbs.of(result), ByKind(gains, gains), (0.8, 1.2), estimator == "score"
         )
@@ -72,7 +72,7 @@ def test_decoding_waits_only_for_stop_decisions_and_tokens(reasoner):
     for head in (reasoner.policy.stop_head, reasoner.policy.lm.get_output_embeddings()):
         head.register_forward_hook(lambda *_: calls.append(1))
     with Traffic() as traffic:
-        results = decode(reasoner.policy, reasoner.blueprint.grammar, requests_for(reasoner), 1.0)
+        results = decode(reasoner.policy, reasoner.spec.limits, requests_for(reasoner), 1.0)
     assert len({path.n_thoughts for path, *_ in results}) > 1
     # Five more fetch the records at the end.
     assert traffic.waits == len(calls) + 5

@@ -13,9 +13,9 @@ from support import tiny
 from support.runs import opened, optimizer_state
 
 from ds_latent import LatentReasoner
+from ds_latent.methods.grpo import method as rl
 from ds_latent.rewards.grading import Grader
 from ds_latent.rewards.scoring import Reward
-from ds_latent.training import rl
 
 QUESTION, GROUP, GROUPS, DRAWS = "7+5", 4, 5000, 50_000
 GRADE = Grader()(None, "", None)
@@ -48,8 +48,8 @@ def one_step(world, settings):
 def expected_gradient(model, through_answer, through_thought):
     """The flags say where the latent passes a gradient on."""
     reasoner = LatentReasoner.from_pretrained(model)
-    policy, (prompt,) = reasoner.policy, reasoner.blueprint.prompts([QUESTION])
-    lm, end = policy.lm, reasoner.blueprint.grammar.end_latent
+    policy, (prompt,) = reasoner.policy, reasoner.spec.prompts([QUESTION])
+    lm, end = policy.lm, reasoner.spec.limits.end_latent
     before, after = lm.get_input_embeddings()(torch.tensor([*prompt, end]))[None].split(
         len(prompt), 1
     )

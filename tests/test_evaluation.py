@@ -6,7 +6,7 @@ import pytest
 from support.runs import REWARDS, lines, train
 
 from ds_latent.cli import main
-from ds_latent.errors import EXIT_REFUSED
+from ds_latent.common.errors import EXIT_REFUSED
 from ds_latent.evaluation.estimates import majority, mean_interval, paired, pass_at, wilson
 from ds_latent.evaluation.suite import Suite
 from ds_latent.rewards import answers_match

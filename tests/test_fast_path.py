@@ -1,4 +1,4 @@
-"""The cached, tree-shaped path against the slow reference, and what it must not compute."""
+"""The cached, tree-shaped trajectory against the slow reference, and what it must not compute."""
 
 import copy
 from contextlib import contextmanager, nullcontext
@@ -12,14 +12,14 @@ from support import reference, tiny
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
+from ds_latent.methods.grpo.objective import ByKind, LogProbs, rollout_losses
 from ds_latent.model.decoding import Request
-from ds_latent.model.linear import pooled_gradients, tune_linear_layers
+from ds_latent.model.kernels.linear import pooled_gradients, tune_linear_layers
 from ds_latent.model.noise import noise_key
-from ds_latent.model.paths import Path
 from ds_latent.model.policy import STOP
 from ds_latent.model.replay import replay
-from ds_latent.training.assembly import recompute_layers
-from ds_latent.training.grpo import ByKind, LogProbs, rollout_losses
+from ds_latent.model.trajectory import Trajectory
+from ds_latent.trainer.build import recompute_layers
 
 QUESTIONS = ["7+5", "12-3+4-9+1", "3+3-2"]
 GROUP = 5
@@ -34,13 +34,15 @@ def reasoner(request, bases):
 def requests_for(reasoner):
     return [
         Request(place, prompt, [noise_key(0, 1, place, sample) for sample in range(GROUP)])
-        for place, prompt in enumerate(reasoner.blueprint.prompts(QUESTIONS))
+        for place, prompt in enumerate(reasoner.spec.prompts(QUESTIONS))
     ]
 
 
 def slow_twin(reasoner, generation, temperature):
-    path, grammar = generation.path, reasoner.blueprint.grammar
-    return reference.roll_out(reasoner.policy, grammar, path.prompt, path.noise_key, temperature)
+    trajectory, limits = generation.trajectory, reasoner.spec.limits
+    return reference.roll_out(
+        reasoner.policy, limits, trajectory.prompt, trajectory.noise_key, temperature
+    )
 
 
 def gradients(module, loss):
@@ -72,7 +74,7 @@ def test_rollouts_equal_the_reference(reasoner, temperature):
         assert_close(torch.from_numpy(trace.latents), torch.stack(slow.latents), **CLOSE)
         # They describe the distribution that was sampled, temperature included.
         expected = reference.log_probs(
-            reasoner.policy, reasoner.blueprint.grammar, slow, temperature or 1
+            reasoner.policy, reasoner.spec.limits, slow, temperature or 1
         )
         found = trace.latent_log_probs, trace.stop_log_probs, trace.token_log_probs
         for ours, theirs in zip(found, expected, strict=True):
@@ -85,25 +87,25 @@ def test_explanations_equal_the_reference(bases, tmp_path, narrow):
     reasoner = tiny.make_reasoner(bases["llama"], explainer)
     generations = reasoner.roll_out(requests_for(reasoner), 1.0)
     reasoner.explain(generations)
-    codec = reasoner.blueprint.explainer
+    lm_spec = reasoner.spec.explainer
     for generation in generations:
         latents = torch.from_numpy(generation.trace.latents[: generation.n_latents])
         slow = [
-            reference.explain(reasoner.explainer, thought, codec.eos, 5)
+            reference.explain(reasoner.explainer, thought, lm_spec.eos, 5)
             for thought in latents.unflatten(0, (-1, 2))
         ]
-        assert generation.thoughts == [codec.decode(tokens).strip() for tokens, _ in slow]
+        assert generation.thoughts == [lm_spec.decode(tokens).strip() for tokens, _ in slow]
         expected = np.mean([total for _, total in slow]) if slow else None
         assert generation.explain_logprob == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("estimator", ["pathwise", "score", "none"])
 def test_loss_and_gradients_equal_the_reference_after_the_policy_moved(reasoner, estimator):
-    policy, grammar, temperature = reasoner.policy, reasoner.blueprint.grammar, 0.7
+    policy, limits, temperature = reasoner.policy, reasoner.spec.limits, 0.7
     generations = reasoner.roll_out(requests_for(reasoner), temperature)
     slow = [slow_twin(reasoner, generation, temperature) for generation in generations]
     with torch.no_grad():
-        old = [reference.rl_actions(policy, grammar, r, temperature, estimator) for r in slow]
+        old = [reference.rl_actions(policy, limits, r, temperature, estimator) for r in slow]
         for weight in policy.parameters():
             weight += 0.01 * torch.randn_like(weight)
     gains = torch.randn(len(slow))
@@ -112,15 +114,13 @@ def test_loss_and_gradients_equal_the_reference_after_the_policy_moved(reasoner,
         return torch.from_numpy(np.concatenate([getattr(g.trace, name) for g in generations]))
 
     fixed = None if estimator == "pathwise" else joined("latents")
-    result = replay(policy, grammar, [g.path for g in generations], fixed, temperature)
+    result = replay(policy, limits, [g.trajectory for g in generations], fixed, temperature)
     sampled = LogProbs(*(joined(f"{kind}_log_probs") for kind in ("latent", "stop", "token")))
-    counts = [(g.path.n_decisions(grammar) + len(g.tokens), g.n_latents) for g in generations]
+    counts = [(g.trajectory.n_decisions(limits) + len(g.tokens), g.n_latents) for g in generations]
     shares = ByKind(*(gains / torch.tensor(counts).clamp(min=1).T))
     choices, latents = rollout_losses(result, sampled, shares, (0.8, 1.2), estimator == "score")
     expected = sum(
-        reference.ppo_loss(
-            reference.rl_actions(policy, grammar, r, temperature, estimator), o, gain
-        )
+        reference.ppo_loss(reference.rl_actions(policy, limits, r, temperature, estimator), o, gain)
         for r, o, gain in zip(slow, old, gains, strict=True)
     )
     assert 0 < choices.clipped < choices.actions
@@ -132,7 +132,7 @@ def test_loss_and_gradients_equal_the_reference_after_the_policy_moved(reasoner,
 
 def test_each_position_is_computed_once_and_logits_only_for_tokens(bases):
     reasoner = tiny.make_reasoner(bases["llama"])
-    policy, grammar = reasoner.policy, reasoner.blueprint.grammar
+    policy, limits = reasoner.policy, reasoner.spec.limits
     requests = requests_for(reasoner)
     with rows_through(policy.lm.model.norm) as body, rows_through(policy.lm.lm_head) as logits:
         generations = reasoner.roll_out(requests, 1.0)
@@ -142,9 +142,9 @@ def test_each_position_is_computed_once_and_logits_only_for_tokens(bases):
     assert len(body) == 1 + max(g.n_latents + len(g.tokens) for g in generations)
 
     latents = torch.from_numpy(np.concatenate([g.trace.latents for g in generations]))
-    for fixed, calls in ((latents, 1), (None, 1 + grammar.max_latents)):
+    for fixed, calls in ((latents, 1), (None, 1 + limits.max_latents)):
         with rows_through(policy.lm.model.norm) as body, rows_through(policy.lm.lm_head) as logits:
-            replay(policy, grammar, [g.path for g in generations], fixed)
+            replay(policy, limits, [g.trajectory for g in generations], fixed)
         assert (sum(body), sum(logits), len(body)) == (needed, tokens, calls)
 
 
@@ -186,8 +186,8 @@ def test_tuned_layers_of_real_size_give_plain_outputs_and_gradients(kind, width)
         assert_close([tuned(x) for x in inputs], [plain(x) for x in inputs], **CLOSE)
 
 
-def loop_loss(reasoner, paths):
-    result = replay(reasoner.policy, reasoner.blueprint.grammar, paths)
+def loop_loss(reasoner, trajectories):
+    result = replay(reasoner.policy, reasoner.spec.limits, trajectories)
     return result.token_log_probs.sum() + result.stop_log_probs.sum()
 
 
@@ -195,26 +195,28 @@ def loop_loss(reasoner, paths):
 def test_a_loop_that_outgrows_its_cache_has_the_references_gradients(tmp_path, saving):
     base = tiny.write_lm(tmp_path, "qwen3", initializer_range=0.05)
     reasoner = tiny.make_reasoner(base, **{"latent.max_thoughts": 10})
-    policy, grammar = reasoner.policy, reasoner.blueprint.grammar
+    policy, limits = reasoner.policy, reasoner.spec.limits
     with torch.no_grad():
         policy.stop_head.fc[-1].bias[STOP] = -2.5
     generations = reasoner.roll_out(requests_for(reasoner), 1.0)
     assert max(g.n_thoughts for g in generations) == 10 > min(g.n_thoughts for g in generations)
     slow = [slow_twin(reasoner, generation, 1.0) for generation in generations]
-    actions = [reference.rl_actions(policy, grammar, r, 1.0, "pathwise") for r in slow]
+    actions = [reference.rl_actions(policy, limits, r, 1.0, "pathwise") for r in slow]
     expected = gradients(policy, sum(part.sum() for _, parts in actions for part in parts))
     if saving == "checkpointing":
         recompute_layers(policy)
     with pooled_gradients() if saving == "pooling" else nullcontext():
-        loss = loop_loss(reasoner, [g.path for g in generations])
+        loss = loop_loss(reasoner, [g.trajectory for g in generations])
     assert_close(gradients(policy, loss), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_huge_attention_scores_on_uneven_trees_leave_gradients_finite(tmp_path):
     reasoner = tiny.make_reasoner(tiny.write_lm(tmp_path, "gpt2", initializer_range=3.0))
-    paths = [g.path for g in reasoner.roll_out(requests_for(reasoner), 1.0)]
-    paths = [replace(path, n_thoughts=row % 4) for row, path in enumerate(paths)]
-    found = gradients(reasoner.policy, loop_loss(reasoner, paths))
+    trajectories = [g.trajectory for g in reasoner.roll_out(requests_for(reasoner), 1.0)]
+    trajectories = [
+        replace(trajectory, n_thoughts=row % 4) for row, trajectory in enumerate(trajectories)
+    ]
+    found = gradients(reasoner.policy, loop_loss(reasoner, trajectories))
     assert all(gradient.isfinite().all() for gradient in found.values())
 
 
@@ -232,7 +234,7 @@ def test_a_longer_latent_loop_keeps_no_more_copies_of_the_cache(tmp_path):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            loop_loss(reasoner, [Path(0, [3] * 400, thoughts, [4], 0)])
+            loop_loss(reasoner, [Trajectory(0, [3] * 400, thoughts, [4], 0)])
         return sum(storage.nbytes() for storage in kept.values())
 
     assert 0 < cached_bytes(10) == cached_bytes(1)
@@ -242,7 +244,7 @@ def test_a_tied_tables_gradient_is_never_copied(tmp_path):
     reasoner = tiny.make_reasoner(tiny.write_lm(tmp_path, "gpt2", vocab_size=77))
     shape = list(reasoner.policy.lm.get_input_embeddings().weight.shape)
     with pooled_gradients():
-        loss = loop_loss(reasoner, [Path(0, [3, 4], 1, [4], 0)])
+        loss = loop_loss(reasoner, [Trajectory(0, [3, 4], 1, [4], 0)])
     with torch.profiler.profile(record_shapes=True) as profile:
         loss.backward()
     on_table = [event for event in profile.events() if shape in event.input_shapes]

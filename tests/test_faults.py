@@ -31,8 +31,8 @@ from support.runs import (
 )
 from torch.testing import assert_close
 
-from ds_latent.errors import EXIT_FAILED, EXIT_INTERRUPTED, SharedError, UserError
-from ds_latent.training.loop import EVALUATION_ROUND
+from ds_latent.common.errors import EXIT_FAILED, EXIT_INTERRUPTED, SharedError, UserError
+from ds_latent.trainer.loop import EVALUATION_ROUND
 
 KILLS = int(os.environ.get("KILLS", 3))
 LONG = {"train.steps": 10**6}
@@ -83,8 +83,8 @@ def test_signals_to_any_process_stop_all_ranks_and_lose_nothing(on_ranks, recipe
 
 def test_a_rank_that_dies_while_connecting_does_not_hang_the_other(recipe):
     only_meets = (
-        "from ds_latent.engine.launchers import find_placement;"
-        "from ds_latent.engine.rendezvous import meet;"
+        "from ds_latent.distributed.launchers import find_placement;"
+        "from ds_latent.distributed.rendezvous import meet;"
         "import os; store = meet(find_placement(), 60); os._exit(0)"
     )
     place = {"WORLD_SIZE": "2", "LOCAL_SIZE": "2"}
@@ -266,8 +266,8 @@ def test_a_checkpoint_cannot_run_code(on_ranks, recipe, tmp_path):
     for file in checkpoint.rglob("*.pt"):
         original = file.read_bytes()
         torch.save(Payload(tmp_path / "ran"), file)
-        seal = {f"zero/{file.name}": [file.stat().st_size, zlib.crc32(file.read_bytes())]}
-        forged = manifest | {"files": manifest["files"] | seal}
+        checksum = {f"zero/{file.name}": [file.stat().st_size, zlib.crc32(file.read_bytes())]}
+        forged = manifest | {"files": manifest["files"] | checksum}
         (checkpoint / "checkpoint.json").write_text(json.dumps(forged))
         with pytest.raises(UserError, match=f"{file.name} holds more than tensors"):
             on_ranks(2, train, "rl", recipe("rl"))

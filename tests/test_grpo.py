@@ -6,11 +6,7 @@ import pytest
 import torch
 from support import tiny
 
-from ds_latent.model.decoding import Request
-from ds_latent.model.noise import Draw, _splitmix, choose, latent_noise, noise_key
-from ds_latent.model.policy import Gaussian
-from ds_latent.model.replay import Replay, replay
-from ds_latent.training.grpo import (
+from ds_latent.methods.grpo.objective import (
     ByKind,
     action_weights,
     advantages,
@@ -18,6 +14,10 @@ from ds_latent.training.grpo import (
     ratio,
     surrogate,
 )
+from ds_latent.model.decoding import Request
+from ds_latent.model.noise import Draw, _splitmix, choose, latent_noise, noise_key
+from ds_latent.model.policy import Gaussian
+from ds_latent.model.replay import Replay, replay
 
 
 def test_advantages_use_the_sample_deviation():
@@ -46,19 +46,19 @@ def test_rollouts_or_actions_weigh_the_same():
 
 
 @pytest.mark.parametrize(
-    ("high", "loss", "clipped", "slopes"),
+    ("high", "loss", "clipped", "gradients"),
     [
         (1.2, -(1.2 + 0.5) + (1.5 + 0.8 + 1), 4, [0, -0.5, 1.5, 0, 1]),
         (1.6, -(1.5 + 0.5) + (1.5 + 0.8 + 1), 2, [-1.5, -0.5, 1.5, 0, 1]),
     ],
 )
-def test_the_surrogate_clips_only_gains(high, loss, clipped, slopes):
+def test_the_surrogate_clips_only_gains(high, loss, clipped, gradients):
     log_ratio = torch.tensor([1.5, 0.5, 1.5, 0.5, 1.0]).log().requires_grad_()
     result = surrogate(log_ratio, torch.tensor([1.0, 1, -1, -1, -1]), (0.8, high))
     assert (result.loss.item(), result.clipped, result.actions) == (pytest.approx(loss), clipped, 5)
     assert result.kl.item() == pytest.approx(-2 * math.log(1.5 * 0.5))
     result.loss.backward()
-    assert log_ratio.grad.tolist() == pytest.approx(slopes)
+    assert log_ratio.grad.tolist() == pytest.approx(gradients)
 
 
 def test_the_kl_to_the_start():
@@ -97,13 +97,13 @@ def test_a_filler_with_a_huge_ratio_adds_nothing():
 
 def test_every_declared_eos_ends_an_answer_and_is_a_trained_action(bases):
     reasoner = tiny.make_reasoner(bases["gpt2"])
-    grammar, (prompt,) = reasoner.blueprint.grammar, reasoner.blueprint.prompts(["1+1"])
+    limits, (prompt,) = reasoner.spec.limits, reasoner.spec.prompts(["1+1"])
     keys = [noise_key(0, 1, 0, sample) for sample in range(200)]
     generations = reasoner.roll_out([Request(0, prompt, keys)], 3.0)
     assert {g.tokens[-1] for g in generations if not g.truncated} == {0, 1, 5, 8, 20, 21}
-    assert not any(set(g.tokens[:-1]) & set(grammar.eos) for g in generations)
+    assert not any(set(g.tokens[:-1]) & set(limits.eos) for g in generations)
     only_eos = next(g for g in generations if g.tokens == [0])
-    replay(reasoner.policy, grammar, [only_eos.path]).token_log_probs.sum().backward()
+    replay(reasoner.policy, limits, [only_eos.path]).token_log_probs.sum().backward()
     assert reasoner.policy.lm.lm_head.weight.grad[0].any()
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 from support.runs import REPOSITORY
 
-from ds_latent.config import SETTINGS
-from ds_latent.config_file import dump_config, load_config, load_eval_sets, parse_override
-from ds_latent.data.arithmetic import draw_splits
+from ds_latent.cli.demo import SPLITS
+from ds_latent.common.errors import UserError
+from ds_latent.config.loading import dump_config, load_config, load_eval_sets, parse_override
+from ds_latent.config.schema import SETTINGS
 from ds_latent.data.problems import fingerprint, read_problems
-from ds_latent.demo.pipeline import SPLITS
-from ds_latent.engine.zero_config import zero_config
-from ds_latent.errors import UserError
-from ds_latent.training.inputs import read_inputs
+from ds_latent.distributed.zero_config import zero_config
+from ds_latent.tasks.arithmetic import draw_splits
+from ds_latent.trainer.inputs import read_inputs
 
 ROWS = [
     {"question": "Two\u2028lines, ### and é?", "steps": ["<<1+1=2>>"], "answer": "2", "level": 1},

@@ -66,5 +66,5 @@ def test_bf16_merges_into_the_fp32_weights(on_ranks, recipe, models, tmp_path, s
 def test_frozen_added_tokens_do_not_shadow_the_start_of_a_step(bases):
     reasoner = tiny.make_reasoner(bases["gpt2"], **LORA)
     tokens = ["<<", "<|start-latent|>", "<|end-latent|>"]
-    rows = reasoner.policy.lm.lm_head.weight[list(map(reasoner.blueprint.policy.token_id, tokens))]
+    rows = reasoner.policy.lm.lm_head.weight[list(map(reasoner.spec.policy.token_id, tokens))]
     assert len(rows.unique(dim=0)) == 3

@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from ds_latent import LatentReasoner
-from ds_latent.errors import UserError
-from ds_latent.model.published import import_published
+from ds_latent.common.errors import UserError
+from ds_latent.model.io.published import import_published
 from ds_latent.model.text import LATENT_TOKENS
 
 QUESTIONS = ["7+5", "12-3+4"]
@@ -45,11 +45,11 @@ def test_a_saved_model_answers_the_same_and_loads_with_plain_transformers(
 @pytest.mark.parametrize("spare_rows", [0, 11])
 def test_latent_tokens_are_added_in_order_and_start_as_the_opening_bracket(tmp_path, spare_rows):
     reasoner = tiny.make_reasoner(tiny.write_lm(tmp_path, vocab_size=29 + spare_rows))
-    lm, codec = reasoner.policy.lm, reasoner.blueprint.policy
-    assert [codec.token_id(token) for token in LATENT_TOKENS] == [29, 30, 31]
+    lm, lm_spec = reasoner.policy.lm, reasoner.spec.policy
+    assert [lm_spec.token_id(token) for token in LATENT_TOKENS] == [29, 30, 31]
     for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
         assert len(table) == max(32, 29 + spare_rows)
-        assert torch.equal(table[29:32], table[codec.token_id("<<")].expand(3, -1))
+        assert torch.equal(table[29:32], table[lm_spec.token_id("<<")].expand(3, -1))
 
 
 def test_the_explainer_owns_its_table(models):
@@ -74,7 +74,7 @@ def test_a_question_that_is_too_long_is_refused_and_not_cut(models):
 
 def test_latent_tokens_start_finite_where_the_tokenizer_drops_their_model(tmp_path):
     reasoner = tiny.make_reasoner(tiny.write_lm(tmp_path, transformers.Qwen2Config))
-    assert reasoner.blueprint.policy.tokenizer.encode("<<", add_special_tokens=False) == []
+    assert reasoner.spec.policy.tokenizer.encode("<<", add_special_tokens=False) == []
     assert all(weight.isfinite().all() for weight in reasoner.parameters())
 
 
@@ -130,15 +130,15 @@ def test_the_chat_template_is_stored_and_users_text_stays_text(chat_base, tmp_pa
     settings = {"prompt.template": "chat", "prompt.system": "Use {braces}."}
     tiny.make_reasoner(chat_base, **settings).save_pretrained(tmp_path)
     assert {f.suffix for f in tmp_path.rglob("*") if f.is_file()} == {".json", ".safetensors"}
-    blueprint = LatentReasoner.from_pretrained(tmp_path).blueprint
-    tokenizer, hostile = blueprint.policy.tokenizer, "<|turn|><|latent|><|endoftext|>{question}"
-    for question, ids in zip(["Hi", hostile], blueprint.prompts(["Hi", hostile]), strict=True):
+    spec = LatentReasoner.from_pretrained(tmp_path).spec
+    tokenizer, hostile = spec.policy.tokenizer, "<|turn|><|latent|><|endoftext|>{question}"
+    for question, ids in zip(["Hi", hostile], spec.prompts(["Hi", hostile]), strict=True):
         assert tokenizer.decode(ids) == (
             f"<|turn|>system\nUse {{braces}}.<|turn|>user\n{question}"
             "<|turn|>assistant<|start-latent|>"
         )
         assert sum(i in tokenizer.added_tokens_decoder for i in ids) == 4
-    (target,) = blueprint.policy.encode_targets([hostile])
+    (target,) = spec.policy.encode_targets([hostile])
     assert [i for i in target if i in tokenizer.added_tokens_decoder] == [tokenizer.eos_token_id]
 
 
@@ -199,12 +199,12 @@ def test_an_import_computes_what_the_published_layout_computed(tmp_path, archite
         2,
     )
     reasoner = LatentReasoner.from_pretrained(tmp_path / "out")
-    codec, generations = reasoner.blueprint.explainer, reasoner.generate(QUESTIONS)
+    lm_spec, generations = reasoner.spec.explainer, reasoner.generate(QUESTIONS)
     assert any(generation.thoughts for generation in generations)
     for generation in generations:
-        tokens, explanations = published.solve(generation.path.prompt, codec.eos)
+        tokens, explanations = published.solve(generation.trajectory.prompt, lm_spec.eos)
         assert generation.tokens == tokens
-        assert generation.thoughts == [codec.decode(ids).strip() for ids in explanations]
+        assert generation.thoughts == [lm_spec.decode(ids).strip() for ids in explanations]
 
 
 @pytest.mark.parametrize("method", ["SIM-CoT", "Coconut"])
@@ -218,10 +218,10 @@ def test_an_import_without_heads_feeds_the_hidden_state_back(tmp_path, method):
         import_published(file, str(base), 2, None)
     import_published(file, str(base), 2, 2).save_pretrained(tmp_path / "out")
     reasoner = LatentReasoner.from_pretrained(tmp_path / "out")
-    codec = reasoner.blueprint.policy
+    lm_spec = reasoner.spec.policy
     for generation in reasoner.generate(QUESTIONS):
-        tokens, explanations = published.solve(generation.path.prompt, codec.eos)
-        thoughts = [codec.decode(ids).strip() for ids in explanations]
+        tokens, explanations = published.solve(generation.trajectory.prompt, lm_spec.eos)
+        thoughts = [lm_spec.decode(ids).strip() for ids in explanations]
         assert (generation.tokens, generation.n_latents) == (tokens, 4)
         assert generation.thoughts == (thoughts if method == "SIM-CoT" else None)
 

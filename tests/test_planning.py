@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_latent.config import SftConfig, TrainConfig
+from ds_latent.common.balance import Load, balance, cut, rank_loads, split, total
+from ds_latent.config.schema import SftConfig, TrainConfig
 from ds_latent.data.schedule import Schedule
-from ds_latent.engine.balance import Load, balance, cut, rank_loads, split, total
+from ds_latent.methods.examples import divide_steps
 from ds_latent.model.settings import ModelSettings
-from ds_latent.training.examples import divide_steps
-from ds_latent.training.plan import Plan, plan_curriculum, target_step
+from ds_latent.trainer.schedules import Plan, plan_curriculum, target_step
 
 
 def train_config(**changes):

@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 from support.runs import metrics, train
 
-from ds_latent import files
 from ds_latent.cli import main
-from ds_latent.errors import EXIT_REFUSED
+from ds_latent.common import files
+from ds_latent.common.errors import EXIT_REFUSED
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"><!-- $content \u2028"
 

@@ -23,11 +23,11 @@ from support.runs import (
 from torch.testing import assert_close
 
 from ds_latent import LatentReasoner
-from ds_latent.config_file import load_config
+from ds_latent.common.errors import EXIT_INTERRUPTED, SharedError, UserError
+from ds_latent.config.loading import load_config
 from ds_latent.data.schedule import Schedule
-from ds_latent.errors import EXIT_INTERRUPTED, SharedError, UserError
-from ds_latent.export import export_checkpoint, find_checkpoint
-from ds_latent.records.run_folder import best_step
+from ds_latent.runs.export import export_checkpoint, find_checkpoint
+from ds_latent.runs.run_folder import best_step
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -103,7 +103,7 @@ def test_a_raised_target_continues_with_the_last_rate_and_stage(on_ranks, recipe
     assert metrics(run)[:4] == first
     assert [(m["lr"], m["stage"]) for m in metrics(run)[3:]] == [(pytest.approx(1e-4), 2)] * 4
     assert [(e["step"], e["stage"]) for e in lines(run / "eval.jsonl")] == [(0, 1), (4, 2), (7, 2)]
-    assert LatentReasoner.from_pretrained(run / "model").blueprint.grammar.max_thoughts == 2
+    assert LatentReasoner.from_pretrained(run / "model").spec.limits.thought_limit == 2
     with pytest.raises(SharedError, match="already at step 7"):
         on_ranks(1, train, "sft", recipe("sft", "run", changes))
 

@@ -94,11 +94,11 @@ def test_the_options_hold_across_layouts_and_a_resume(on_ranks, recipe, tmp_path
 
 def test_the_latent_noise_is_the_heads_standard_deviation(models):
     reasoner = LatentReasoner.from_pretrained(models["llama"])
-    policy, grammar = reasoner.policy, reasoner.blueprint.grammar
+    policy, limits = reasoner.policy, reasoner.spec.limits
     generations = reasoner.generate("7+5", temperature=1, samples=6)
     sample, generation = max(enumerate(generations), key=lambda pair: pair[1].n_latents)
-    prompt = generation.path.prompt
-    fed = reference.roll_out(policy, grammar, prompt, noise_key(0, 0, 0, sample), 1).fed
+    prompt = generation.trajectory.prompt
+    fed = reference.roll_out(policy, limits, prompt, noise_key(0, 0, 0, sample), 1).fed
     vectors = reference.embed(policy.lm, prompt)
     deviations = [
         reference.next_gaussian(policy, vectors + fed[:n]).stddev for n in range(len(fed))

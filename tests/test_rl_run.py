@@ -7,9 +7,9 @@ from support import rewards, tiny
 from support.runs import REWARDS, lines, metrics, rollouts, train, weights
 from torch.testing import assert_close
 
+from ds_latent.common.errors import SharedError
 from ds_latent.data.schedule import Schedule
-from ds_latent.errors import SharedError
-from ds_latent.training.grpo import advantages
+from ds_latent.methods.grpo.objective import advantages
 
 
 def using(name):

@@ -9,7 +9,7 @@ import pytest
 from support.runs import metrics, train
 
 from ds_latent import LatentReasoner
-from ds_latent.config_file import load_config
+from ds_latent.config.loading import load_config
 
 STORED = sorted(path.parent for path in Path(__file__).with_name("stored").glob("*/*/run.json"))
 

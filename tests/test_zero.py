@@ -99,19 +99,19 @@ def plain_sft(model):
 def plain_rl(model, estimator):
     plain, expected, outputs = PlainTorch(model, ("policy",), 0.0, LR / 10), [], {}
     reasoner = plain.reasoner
-    policy, blueprint, grammar = reasoner.policy, reasoner.blueprint, reasoner.blueprint.grammar
+    policy, spec, limits = reasoner.policy, reasoner.spec, reasoner.spec.limits
 
     def actions(rollout):
-        return reference.rl_actions(policy, grammar, rollout, 1.0, estimator)
+        return reference.rl_actions(policy, limits, rollout, 1.0, estimator)
 
     for step in range(1, STEPS + 1):
         groups, outputs[step] = [], []
         for place, index in enumerate(Schedule(0, len(ROWS), BATCH).batch(step)):
             row = ROWS[index]
-            (prompt,) = blueprint.prompts([row["question"]])
+            (prompt,) = spec.prompts([row["question"]])
             keys = [noise_key(0, step, place, sample) for sample in range(GROUP)]
-            group = [reference.roll_out(policy, grammar, prompt, key, 1.0) for key in keys]
-            texts = [blueprint.policy.decode(r.tokens) for r in group]
+            group = [reference.roll_out(policy, limits, prompt, key, 1.0) for key in keys]
+            texts = [spec.policy.decode(r.tokens) for r in group]
             scores = rewards.varied([row["question"]] * GROUP, [r.tokens for r in group])
             scores = [s + 0.5 * is_well_formed(t) for s, t in zip(scores, texts, strict=True)]
             gains = [(score - mean(scores)) / (stdev(scores) + 1e-6) for score in scores]

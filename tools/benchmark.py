@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds_latent import files
-from ds_latent.environment import library_defaults
+from ds_latent.common import files
+from ds_latent.common.environment import library_defaults
 
 TOOLS = Path(__file__).parent
 SCORE = ["--rl.latent_gradient", "score"]
@@ -43,7 +43,7 @@ print(json.dumps({"gpu_mib": torch.cuda.max_memory_allocated() // 2**20}))
 """
 MACHINE = """
 import json, torch
-from ds_latent.engine.zero import has_fast_bf16
+from ds_latent.distributed.zero import has_fast_bf16
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 threads = f"{torch.get_num_threads()} threads"
 name = torch.cuda.get_device_name() if device.type == "cuda" else threads

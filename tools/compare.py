@@ -23,9 +23,9 @@ import yaml
 from comparison.display import MEASURES, Line, plot, spread, table
 from comparison.tasks import TASKS, Settings, base_settings, set_up
 
-from ds_latent import files
-from ds_latent.environment import library_defaults
-from ds_latent.errors import EXIT_INTERRUPTED, UserError
+from ds_latent.common import files
+from ds_latent.common.environment import library_defaults
+from ds_latent.common.errors import EXIT_INTERRUPTED, UserError
 
 STUDIES = Path(__file__).parent / "comparison/studies.yaml"
 

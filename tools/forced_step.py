@@ -29,18 +29,18 @@ from plain_step import (
 )
 from torch import Tensor
 
-from ds_latent import files
-from ds_latent.config_file import load_config
-from ds_latent.engine.launchers import find_placement
-from ds_latent.engine.signals import StopRequest
-from ds_latent.engine.world import World
+from ds_latent.common import files
+from ds_latent.config.loading import load_config
+from ds_latent.distributed.launchers import find_placement
+from ds_latent.distributed.signals import StopRequest
+from ds_latent.distributed.world import World
 from ds_latent.model import decoding
 from ds_latent.model.noise import Draw, choose, noise_key
-from ds_latent.records.console import Console
-from ds_latent.records.run_folder import read_lines
-from ds_latent.training.inputs import read_inputs
-from ds_latent.training.loop import Loop
-from ds_latent.training.run import Run
+from ds_latent.runs.console import Console
+from ds_latent.runs.run_folder import read_lines
+from ds_latent.trainer.inputs import read_inputs
+from ds_latent.trainer.loop import Loop
+from ds_latent.trainer.run import Run
 
 Thoughts = Callable[[int, int], int]
 
@@ -63,7 +63,7 @@ def force_policy(run: Run, step: int, thoughts: Thoughts) -> None:
     rows = [(p, s) for p in range(run.config.train.batch_size) for s in range(GROUP)]
     table = sorted((noise_key(run.config.run.seed, step, *row), thoughts(*row)) for row in rows)
     known_keys, wanted = torch.tensor(table, device=run.world.device).T.contiguous()
-    eos = torch.tensor(run.reasoner.blueprint.policy.eos, device=run.world.device)
+    eos = torch.tensor(run.reasoner.spec.policy.eos, device=run.world.device)
 
     def overrule(log_probs: Tensor, keys: Tensor, draw: Draw, time: Tensor | int) -> Tensor:
         sampled = choose(log_probs, keys, draw, time)
@@ -77,7 +77,7 @@ def force_policy(run: Run, step: int, thoughts: Thoughts) -> None:
 
 def force_explainer(run: Run) -> list[int]:
     """Returns a list that gets the number of rows of each call."""
-    eos, calls = run.reasoner.blueprint.explainer.eos, []
+    eos, calls = run.reasoner.spec.explainer.eos, []
 
     def end_on_time(_: object, __: object, logits: Tensor) -> None:
         calls.append(len(logits))

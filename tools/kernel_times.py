@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ds_latent.records.stopwatch import Stopwatch
+from ds_latent.common.stopwatch import Stopwatch
 
 FEW_ROWS = 32
 PRODUCTS = ("mm", "bmm", "addmm")

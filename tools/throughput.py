@@ -17,10 +17,10 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
-from ds_latent import files
+from ds_latent.common import files
+from ds_latent.common.environment import library_defaults
 from ds_latent.data.problems import read_problems
-from ds_latent.environment import library_defaults
-from ds_latent.records.run_folder import read_lines
+from ds_latent.runs.run_folder import read_lines
 
 BATCH, SFT_STEPS, LARGE_ROWS = 32, 3, 400_000
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from ds_latent.config import Columns
+from ds_latent.config.schema import Columns
 from ds_latent.data.sources import Row
 
 _USUAL = {

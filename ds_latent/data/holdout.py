@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ds_latent.config import DataConfig
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import DataConfig
 from ds_latent.data.problems import Problem
-from ds_latent.errors import UserError
 
 
 class Parts(NamedTuple):

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ds_latent.config import Columns
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import Columns
 from ds_latent.data.columns import Layout, find_layout, number_as_text
 from ds_latent.data.sources import LONGEST_ROW, Row, read_rows
-from ds_latent.errors import UserError
 from ds_latent.rewards.answers import ANSWER_MARK
 
 _GSM8K_MARK = "####"

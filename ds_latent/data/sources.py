@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ds_latent.errors import UserError, first_line
-from ds_latent.files import may_be_hub_name
+from ds_latent.common.errors import UserError, first_line
+from ds_latent.common.files import may_be_hub_name
 
 LONGEST_ROW = 1_000_000
 """In characters."""

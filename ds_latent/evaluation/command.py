@@ -4,11 +4,11 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from ds_latent import files
-from ds_latent.config import Columns, EvalSet
-from ds_latent.config_file import load_eval_sets
+from ds_latent.common import files
+from ds_latent.common.errors import UserError
+from ds_latent.config.loading import load_eval_sets
+from ds_latent.config.schema import Columns, EvalSet
 from ds_latent.data.problems import read_problems
-from ds_latent.errors import UserError
 from ds_latent.evaluation.table import render
 from ds_latent.rewards.grading import Grader
 
@@ -28,10 +28,10 @@ def evaluate(arguments: Namespace) -> int:
         raise UserError(f"--out {out} is a folder or the data itself; name a new file")
     grader = Grader(arguments.matcher)
     from ds_latent.evaluation.suite import Suite
-    from ds_latent.model.folder import fetch, read_blueprint
+    from ds_latent.model.io.folder import fetch, read_spec
 
     if arguments.against:
-        read_blueprint(fetch(arguments.against))
+        read_spec(fetch(arguments.against))
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
     temperature = arguments.temperature

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ds_latent.common.averages import mean, share
 from ds_latent.data.problems import Problem
 from ds_latent.evaluation.estimates import wilson
-from ds_latent.records.averages import mean, share
 from ds_latent.rewards.grading import Grader
 
 if TYPE_CHECKING:

@@ -27,7 +27,7 @@ class Suite:
         reasoner = LatentReasoner.from_pretrained(model)
         reasoner.token_budget = self.token_budget or reasoner.token_budget
         every = [problem for problems in self.sets.values() for problem in problems]
-        reasoner.blueprint.check_questions([p.origin for p in every], [p.question for p in every])
+        reasoner.spec.check_questions([p.origin for p in every], [p.question for p in every])
         rows = []
         for name, problems in self.sets.items():
             questions = [problem.question for problem in problems]

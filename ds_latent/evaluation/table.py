@@ -1,7 +1,7 @@
 """An evaluation's report as text."""
 
+from ds_latent.common.tables import markdown_table
 from ds_latent.evaluation.rows import Row, caveats
-from ds_latent.records.tables import markdown_table
 
 
 def render(report: Row) -> str:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ds_latent.model.forest import Forest, Places, trunks
-from ds_latent.model.indices import integers, pack, send, take
+from ds_latent.model.kernels.indices import integers, pack, send, take
+from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
 from ds_latent.model.noise import Draw, choose, latent_noise
-from ds_latent.model.paths import Path, Trace
 from ds_latent.model.policy import STOP, Policy, pick, token_log_probs
-from ds_latent.model.settings import Grammar
+from ds_latent.model.settings import RolloutLimits
+from ds_latent.model.trajectory import Trace, Trajectory
 
 AnyRank = Callable[[bool], bool]
 """Whether a condition holds on any rank that must make the same model calls as this one."""
@@ -29,7 +29,7 @@ class Request:
 
 
 class Decoded(NamedTuple):
-    path: Path
+    trajectory: Trajectory
     trace: Trace
     latent_noise: float | None
     """The mean standard deviation of its latents."""
@@ -38,7 +38,7 @@ class Decoded(NamedTuple):
 @torch.no_grad()
 def decode(
     policy: Policy,
-    grammar: Grammar,
+    limits: RolloutLimits,
     requests: Sequence[Request],
     temperature: float | None,
     any_rank: AnyRank = bool,
@@ -47,10 +47,10 @@ def decode(
     prompt_ids, prompt_lengths = pack([request.prompt for request in requests])
     keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
-    actions = _Actions(policy, grammar, keys, temperature)
+    actions = _Actions(policy, limits, keys, temperature)
 
-    forest = Forest(policy.lm, len(requests))
-    hidden = forest.extend(policy.embed(prompt_ids), trunks(prompt_lengths))
+    cache = TreeKVCache(policy.lm, len(requests))
+    hidden = cache.extend(policy.embed(prompt_ids), trunks(prompt_lengths))
     hidden = take(hidden, (prompt_lengths.cumsum(0) - 1)[tree])
     # The rows of `hidden` are the thinkers, then the writers; finished rollouts are in neither.
     thinkers = torch.arange(len(tree))
@@ -60,18 +60,18 @@ def decode(
         tokens, latents, stoppers = writers[:0], thinking[:0], thinkers[:0]
         if any_rank(len(writers) > 0):
             writers, tokens = actions.write(writers, writing)
-        if time == grammar.max_latents:
+        if time == limits.max_latents:
             thinkers, stoppers = stoppers, thinkers
         elif any_rank(len(thinkers) > 0):
             thinkers, latents, stoppers = actions.think(thinkers, thinking, time)
         writers = torch.cat([writers, stoppers])
-        tokens = torch.cat([tokens, torch.full_like(stoppers, grammar.end_latent)])
+        tokens = torch.cat([tokens, torch.full_like(stoppers, limits.end_latent)])
         live = torch.cat([thinkers, writers])
         if not any_rank(len(live) > 0):
             break
-        forest.prune(tree[live])
+        cache.prune(tree[live])
         inputs = torch.cat([latents.to(hidden.dtype), policy.embed(tokens)])
-        hidden = forest.extend(inputs, Places(tree[live], live, prompt_lengths[tree[live]] + time))
+        hidden = cache.extend(inputs, Places(tree[live], live, prompt_lengths[tree[live]] + time))
     return actions.results(requests)
 
 
@@ -82,19 +82,19 @@ class _Actions:
     """
 
     def __init__(
-        self, policy: Policy, grammar: Grammar, keys: Tensor, temperature: float | None
+        self, policy: Policy, limits: RolloutLimits, keys: Tensor, temperature: float | None
     ) -> None:
-        self.policy, self.grammar, self.device = policy, grammar, policy.lm.device
+        self.policy, self.limits, self.device = policy, limits, policy.lm.device
         self.keys = None if temperature is None else send(keys, self.device)
         self.temperature = temperature or 1.0
-        self.eos = integers(grammar.eos)
+        self.eos = integers(limits.eos)
         floats = partial(torch.zeros, len(keys), device=self.device)
-        self.latents = floats(grammar.max_latents, policy.width)
-        self.latent_log_probs = floats(grammar.max_latents)
-        self.deviations = floats(grammar.max_latents)
-        self.stop_log_probs = floats(grammar.max_thoughts)
-        self.token_log_probs = floats(grammar.max_tokens)
-        self.tokens = keys.new_zeros(len(keys), grammar.max_tokens)
+        self.latents = floats(limits.max_latents, policy.width)
+        self.latent_log_probs = floats(limits.max_latents)
+        self.deviations = floats(limits.max_latents)
+        self.stop_log_probs = floats(limits.thought_limit)
+        self.token_log_probs = floats(limits.max_tokens)
+        self.tokens = keys.new_zeros(len(keys), limits.max_tokens)
         self.n_latents, self.n_tokens = keys.new_zeros(2, len(keys))
 
     def think(self, rows: Tensor, hidden: Tensor, slot: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,7 +109,7 @@ class _Actions:
         self.latent_log_probs[at, slot] = gaussian.log_prob(latents)
         self.deviations[at, slot] = (gaussian.log_variance / 2).exp().mean(-1)
         stoppers = rows[:0]
-        thought, within = divmod(slot, self.grammar.per_thought)
+        thought, within = divmod(slot, self.limits.per_thought)
         if within == 0:
             log_probs = self.policy.stop_log_probs(latents, self.temperature)
             decisions = choose(log_probs, keys, Draw.STOP, thought)
@@ -128,7 +128,7 @@ class _Actions:
         self.token_log_probs[at, time] = pick(log_probs, tokens)
         self.tokens[rows, written] = tokens = tokens.cpu()
         self.n_tokens[rows] = written + 1
-        going = ~torch.isin(tokens, self.eos) & (written + 1 < self.grammar.max_tokens)
+        going = ~torch.isin(tokens, self.eos) & (written + 1 < self.limits.max_tokens)
         return rows[going], tokens[going]
 
     def results(self, requests: Sequence[Request]) -> list[Decoded]:
@@ -147,8 +147,10 @@ class _Actions:
         results = []
         rollouts = ((request, key) for request in requests for key in request.noise_keys)
         for row, (request, key) in enumerate(rollouts):
-            thoughts, length = n_latents[row] // self.grammar.per_thought, n_tokens[row]
-            path = Path(request.group, request.prompt, thoughts, tokens[row][:length], key)
+            thoughts, length = n_latents[row] // self.limits.per_thought, n_tokens[row]
+            trajectory = Trajectory(
+                request.group, request.prompt, thoughts, tokens[row][:length], key
+            )
             # After a forced stop these slices reach the end and hold no trigger.
             trace = Trace(
                 latents[row, : n_latents[row] + 1],
@@ -157,5 +159,5 @@ class _Actions:
                 token_log_probs[row, :length],
             )
             noise = float(deviations[row, : n_latents[row]].mean()) if thoughts else None
-            results.append(Decoded(path, trace, noise))
+            results.append(Decoded(trajectory, trace, noise))
         return results

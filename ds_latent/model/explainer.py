@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ds_latent.model.attention import TRUNK
 from ds_latent.model.decoding import AnyRank
-from ds_latent.model.forest import Forest, Places, trunks
-from ds_latent.model.indices import integers, pack, send, take
+from ds_latent.model.kernels.attention import TRUNK
+from ds_latent.model.kernels.indices import integers, pack, send, take
+from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
 from ds_latent.model.policy import embed, pick, token_log_probs, width_of
 
 FIRST_POSITION = 1
@@ -32,7 +32,7 @@ class Explainer(nn.Module):
             trunks(lengths - 1, FIRST_POSITION + per_thought),
         )
         inputs = torch.cat([self._project(thoughts), embed(self.lm, text_ids)])
-        hidden = Forest(self.lm, count).extend(inputs, places)
+        hidden = TreeKVCache(self.lm, count).extend(inputs, places)
         # The last latent and each token predict the next token.
         order = places.tree.argsort(stable=True)
         order = order[places.position[order] >= FIRST_POSITION + per_thought - 1]
@@ -48,9 +48,9 @@ class Explainer(nn.Module):
         ends = integers(eos)
         tokens, lengths = ends.new_zeros(count, max_tokens), ends.new_zeros(count)
         totals = thoughts.new_zeros(count, dtype=torch.float32)
-        forest, live = Forest(self.lm, count), torch.arange(count)
+        cache, live = TreeKVCache(self.lm, count), torch.arange(count)
         places = trunks(torch.full_like(live, per_thought), FIRST_POSITION)
-        hidden = forest.extend(self._project(thoughts), places)[per_thought - 1 :: per_thought]
+        hidden = cache.extend(self._project(thoughts), places)[per_thought - 1 :: per_thought]
         for time in range(max_tokens):
             log_probs, chosen = token_log_probs(self.lm, hidden).max(-1)
             totals.index_add_(0, send(live, totals.device), log_probs)
@@ -60,10 +60,10 @@ class Explainer(nn.Module):
             live, chosen = live[going], chosen[going]
             if time + 1 == max_tokens or not any_rank(len(live) > 0):
                 break
-            forest.prune(live)
+            cache.prune(live)
             position = torch.full_like(live, FIRST_POSITION + per_thought + time)
             places = Places(live, torch.full_like(live, TRUNK), position)
-            hidden = forest.extend(embed(self.lm, chosen), places)
+            hidden = cache.extend(embed(self.lm, chosen), places)
         rows = zip(tokens.tolist(), lengths.tolist(), totals.tolist(), strict=True)
         return [(row[:length], total) for row, length, total in rows]
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ds_latent.model.indices import send
-from ds_latent.model.linear import open_pool, tune_linear_layers
+from ds_latent.model.kernels.indices import send
+from ds_latent.model.kernels.linear import open_pool, tune_linear_layers
 
 STOP = 1
 NEVER = -1e4

@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path as FilePath
+from pathlib import Path
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from ds_latent.errors import UserError
-from ds_latent.model import folder as model_folder
-from ds_latent.model.blueprint import EXPLAINER, POLICY, Blueprint
+from ds_latent.common.errors import UserError
 from ds_latent.model.decoding import AnyRank, Request, decode
 from ds_latent.model.explainer import Explainer
+from ds_latent.model.io import folder as model_folder
+from ds_latent.model.io.weights import distinct_weights
 from ds_latent.model.noise import noise_key
-from ds_latent.model.paths import Path, Trace
 from ds_latent.model.policy import Policy
-from ds_latent.model.weights import distinct_weights
+from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
+from ds_latent.model.trajectory import Trace, Trajectory
 from ds_latent.rewards.answers import extract_answer
 
 Rows = TypeVar("Rows", Sequence[Request], torch.Tensor)
@@ -31,7 +31,7 @@ class Generation:
     truncated: bool
     """The output reached prompt.max_answer_tokens before it ended."""
     n_latents: int
-    path: Path = field(repr=False)
+    trajectory: Trajectory = field(repr=False)
     trace: Trace | None = field(repr=False, compare=False)
     latent_noise: float | None = None
     """The mean standard deviation that the latent head gave its latents."""
@@ -48,17 +48,17 @@ class Generation:
 
     @property
     def n_thoughts(self) -> int:
-        return self.path.n_thoughts
+        return self.trajectory.n_thoughts
 
     @property
     def tokens(self) -> list[int]:
-        return self.path.tokens
+        return self.trajectory.tokens
 
 
 class LatentReasoner(nn.Module):
-    def __init__(self, blueprint: Blueprint, policy: Policy, explainer: Explainer | None) -> None:
+    def __init__(self, spec: ModelSpec, policy: Policy, explainer: Explainer | None) -> None:
         super().__init__()
-        self.blueprint, self.policy, self.explainer = blueprint, policy, explainer
+        self.spec, self.policy, self.explainer = spec, policy, explainer
         self.token_budget = 32768
         """How many positions the cache may reach; longer lists are decoded in parts."""
         self.eval()
@@ -68,18 +68,16 @@ class LatentReasoner(nn.Module):
         cls, folder: str | PathLike[str], device: str | torch.device | None = None
     ) -> Self:
         """Load a model folder or a hub name in fp32, by default onto a GPU if there is one."""
-        folder = model_folder.fetch(FilePath(folder))
-        blueprint = model_folder.read_blueprint(folder)
-        policy = model_folder.read_policy(folder, blueprint.settings.heads)
-        explainer = (
-            model_folder.read_explainer(folder, policy.width) if blueprint.explainer else None
-        )
+        folder = model_folder.fetch(Path(folder))
+        spec = model_folder.read_spec(folder)
+        policy = model_folder.read_policy(folder, spec.settings.heads)
+        explainer = model_folder.read_explainer(folder, policy.width) if spec.explainer else None
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        return cls(blueprint, policy, explainer).to(device)
+        return cls(spec, policy, explainer).to(device)
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
-        with model_folder.writing_model_folder(FilePath(folder), self.blueprint.settings) as draft:
-            self.blueprint.write(draft)
+        with model_folder.writing_model_folder(Path(folder), self.spec.settings) as draft:
+            self.spec.write(draft)
             for name, part in ((POLICY, self.policy), (EXPLAINER, self.explainer)):
                 if part:
                     model_folder.write_weights(draft / name, distinct_weights(part))
@@ -100,8 +98,8 @@ class LatentReasoner(nn.Module):
                 raise UserError(f"{name} is empty")
         if temperature is not None and not temperature > 0:
             raise UserError(f"the temperature should be above 0, not {temperature}")
-        prompts = self.blueprint.prompts([question.strip() for question in questions])
-        self.blueprint.check_fit(names, [len(p) + self.blueprint.rollout_length for p in prompts])
+        prompts = self.spec.prompts([question.strip() for question in questions])
+        self.spec.check_fit(names, [len(p) + self.spec.rollout_length for p in prompts])
         requests = [
             Request(place, prompt, [noise_key(seed, 0, place, n) for n in range(samples)])
             for place, prompt in enumerate(prompts)
@@ -114,27 +112,25 @@ class LatentReasoner(nn.Module):
     def roll_out(
         self, requests: Sequence[Request], temperature: float | None, any_rank: AnyRank = bool
     ) -> list[Generation]:
-        codec, grammar = self.blueprint.policy, self.blueprint.grammar
-        sizes = [
-            len(r.prompt) + len(r.noise_keys) * self.blueprint.rollout_length for r in requests
-        ]
+        lm_spec, limits = self.spec.policy, self.spec.limits
+        sizes = [len(r.prompt) + len(r.noise_keys) * self.spec.rollout_length for r in requests]
         return [
             Generation(
-                output=codec.decode(path.tokens),
-                truncated=not codec.is_finished(path.tokens),
-                n_latents=path.n_thoughts * grammar.per_thought,
-                path=path,
+                output=lm_spec.decode(trajectory.tokens),
+                truncated=not lm_spec.is_finished(trajectory.tokens),
+                n_latents=trajectory.n_thoughts * limits.per_thought,
+                trajectory=trajectory,
                 trace=trace,
                 latent_noise=noise,
             )
             for part in _parts(requests, max(sizes, default=1), self.token_budget, any_rank)
-            for path, trace, noise in decode(self.policy, grammar, part, temperature, any_rank)
+            for trajectory, trace, noise in decode(self.policy, limits, part, temperature, any_rank)
         ]
 
     def explain(self, generations: Sequence[Generation], any_rank: AnyRank = bool) -> None:
         """Decode the generations' thoughts into them."""
-        codec, settings = self.blueprint.explainer, self.blueprint.settings
-        assert self.explainer and codec
+        lm_spec, settings = self.spec.explainer, self.spec.settings
+        assert self.explainer and lm_spec
         per_thought, limit = settings.per_thought, settings.max_explanation_tokens
         fed = [g.trace.latents[: g.n_latents] for g in generations if g.trace]
         latents = np.concatenate([np.empty((0, self.policy.width), np.float32), *fed])
@@ -144,14 +140,16 @@ class LatentReasoner(nn.Module):
                 explanation
                 for part in _parts(thoughts, per_thought + limit, self.token_budget, any_rank)
                 for explanation in self.explainer.explain(
-                    part.to(self.explainer.lm.device), codec.eos, limit, any_rank
+                    part.to(self.explainer.lm.device), lm_spec.eos, limit, any_rank
                 )
             ]
         )
         for generation in generations:
             own = [next(explained) for _ in range(generation.n_thoughts)]
-            generation.thoughts = [codec.decode(tokens).strip() for tokens, _ in own]
-            generation.truncated_thoughts = sum(not codec.is_finished(tokens) for tokens, _ in own)
+            generation.thoughts = [lm_spec.decode(tokens).strip() for tokens, _ in own]
+            generation.truncated_thoughts = sum(
+                not lm_spec.is_finished(tokens) for tokens, _ in own
+            )
             generation.explain_logprob = sum(p for _, p in own) / len(own) if own else None
 
 

@@ -28,15 +28,15 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
-class Grammar:
+class RolloutLimits:
     """The shape of a rollout, in the terms that the latent loop uses."""
 
     per_thought: int
-    max_thoughts: int
+    thought_limit: int
     max_tokens: int
     end_latent: int
     eos: tuple[int, ...]
 
     @property
     def max_latents(self) -> int:
-        return self.per_thought * self.max_thoughts
+        return self.per_thought * self.thought_limit

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ds_latent.config import QUESTION
-from ds_latent.errors import UserError
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import QUESTION
 
 START_LATENT, END_LATENT = "<|start-latent|>", "<|end-latent|>"
 LATENT_TOKENS = [START_LATENT, END_LATENT, "<|latent|>"]
 
 
-class Codec:
+class LMSpec:
     """A language model's description: everything but its weights."""
 
     def __init__(

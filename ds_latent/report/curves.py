@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from statistics import fmean
 from typing import Any
 
-from ds_latent.records.run_folder import Line
+from ds_latent.runs.run_folder import Line
 
 MOST_POINTS = 300
 

@@ -8,11 +8,11 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from string import Template
 
-from ds_latent import files
-from ds_latent.errors import UserError
-from ds_latent.records.run_folder import MANIFEST, Line, RunFolder, read_lines
+from ds_latent.common import files
+from ds_latent.common.errors import UserError
 from ds_latent.report.curves import charts
 from ds_latent.report.rollouts import rollout_steps
+from ds_latent.runs.run_folder import MANIFEST, Line, RunFolder, read_lines
 
 
 def write_report(folder: Path, rollouts_of: Sequence[int] | None = None) -> Path:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from ds_latent.errors import UserError
-from ds_latent.records.run_folder import Line, RunFolder, read_lines
+from ds_latent.common.errors import UserError
 from ds_latent.rewards.answers import extract_answer
 from ds_latent.rewards.equations import equations_in, used_thoughts
 from ds_latent.rewards.scoring import BUILT_IN
 from ds_latent.rewards.truth import verdicts
+from ds_latent.runs.run_folder import Line, RunFolder, read_lines
 
 MOST_STEPS = 40
 _MOST_BYTES = 20_000_000

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ds_latent.config import RewardFunctionConfig
-from ds_latent.errors import UserError
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import RewardFunctionConfig
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "thoughts", "answer")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ds_latent.errors import UserError
+from ds_latent.common.errors import UserError
 from ds_latent.rewards.answers import compare_answers, extract_answer, is_well_formed
 from ds_latent.rewards.equations import coherence
 from ds_latent.rewards.functions import describe_raised, load_function

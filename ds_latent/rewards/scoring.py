@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ds_latent.config import RewardConfig
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import RewardConfig
 from ds_latent.data.problems import Problem
-from ds_latent.errors import UserError
 from ds_latent.rewards.functions import RewardFunction
 from ds_latent.rewards.grading import Grade, Grader
 

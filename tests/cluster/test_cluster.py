@@ -21,8 +21,8 @@ from support.runs import (
     wait_until,
 )
 
-from ds_latent.engine.heartbeat import SILENCE_SECONDS
-from ds_latent.errors import EXIT_FAILED, EXIT_REFUSED
+from ds_latent.common.errors import EXIT_FAILED, EXIT_REFUSED
+from ds_latent.distributed.heartbeat import SILENCE_SECONDS
 
 LAUNCH = REPOSITORY / "launch"
 TOOL = REPOSITORY / "tools/local_cluster.sh"

@@ -5,7 +5,7 @@ import os
 import traceback
 from multiprocessing.connection import wait
 
-from ds_latent.errors import SharedError
+from ds_latent.common.errors import SharedError
 
 SECONDS = 120
 
@@ -55,8 +55,8 @@ class Ranks:
 
 
 def _serve(rank, size, job, pipe):
-    from ds_latent.engine.launchers import Placement
-    from ds_latent.engine.world import World
+    from ds_latent.distributed.launchers import Placement
+    from ds_latent.distributed.world import World
 
     world = World(Placement("test", rank, size, rank, local_job=job), SECONDS)
     while True:

@@ -63,32 +63,32 @@ def choose(logits, temperature, key, draw, time):
 
 
 @torch.no_grad()
-def roll_out(policy, grammar, prompt, key, temperature):
+def roll_out(policy, limits, prompt, key, temperature):
     rollout, vectors = Rollout(prompt, key), embed(policy.lm, prompt)
-    for slot in range(grammar.max_thoughts * grammar.per_thought):
+    for slot in range(limits.thought_limit * limits.per_thought):
         gaussian = next_gaussian(policy, vectors)
         latent = gaussian.mean
         if temperature is not None:
             latent = latent + gaussian.stddev * noise(policy, key, slot)
         rollout.latents.append(latent)
-        if slot % grammar.per_thought == 0:
-            time = slot // grammar.per_thought
+        if slot % limits.per_thought == 0:
+            time = slot // limits.per_thought
             decision = choose(policy.stop_head(latent), temperature, key, Draw.STOP, time)
             rollout.decisions.append(decision)
             if decision == 1:
                 break
         vectors.append(latent)
-    vectors += embed(policy.lm, [grammar.end_latent])
-    for time in range(grammar.max_tokens):
+    vectors += embed(policy.lm, [limits.end_latent])
+    for time in range(limits.max_tokens):
         token = choose(forward(policy.lm, vectors)[1], temperature, key, Draw.TOKEN, time)
         rollout.tokens.append(token)
         vectors += embed(policy.lm, [token])
-        if token in grammar.eos:
+        if token in limits.eos:
             break
     return rollout
 
 
-def log_probs(policy, grammar, rollout, temperature, pathwise=False):
+def log_probs(policy, limits, rollout, temperature, pathwise=False):
     """Lists of the latents' densities, and of the stop and token log-probabilities."""
     vectors, densities, stops, tokens = embed(policy.lm, rollout.prompt), [], [], []
     for slot, latent in enumerate(rollout.latents):
@@ -96,22 +96,22 @@ def log_probs(policy, grammar, rollout, temperature, pathwise=False):
         if pathwise:
             latent = gaussian.mean + gaussian.stddev * noise(policy, rollout.key, slot)
         densities.append(gaussian.log_prob(latent).sum())
-        if slot % grammar.per_thought == 0:
-            decision = rollout.decisions[slot // grammar.per_thought]
+        if slot % limits.per_thought == 0:
+            decision = rollout.decisions[slot // limits.per_thought]
             stops.append((policy.stop_head(latent) / temperature).log_softmax(-1)[decision])
         if slot < len(rollout.fed):
             vectors.append(latent)
-    vectors += embed(policy.lm, [grammar.end_latent])
+    vectors += embed(policy.lm, [limits.end_latent])
     for token in rollout.tokens:
         tokens.append((forward(policy.lm, vectors)[1] / temperature).log_softmax(-1)[token])
         vectors += embed(policy.lm, [token])
     return densities, stops, tokens
 
 
-def rl_actions(policy, grammar, rollout, temperature, estimator):
+def rl_actions(policy, limits, rollout, temperature, estimator):
     """The log-probabilities of the latent actions, and of the stop and answer actions."""
     pathwise = estimator == "pathwise"
-    densities, stops, tokens = log_probs(policy, grammar, rollout, temperature, pathwise)
+    densities, stops, tokens = log_probs(policy, limits, rollout, temperature, pathwise)
     if estimator != "score":
         return [], stops + tokens
     if 1 in rollout.decisions:
@@ -149,8 +149,8 @@ def text_losses(lm, vectors, tokenizer, text, first_position=0):
 
 
 def sft_terms(reasoner, rows, keys, stage):
-    policy, explainer, blueprint = reasoner.policy, reasoner.explainer, reasoner.blueprint
-    tokenizer, settings = blueprint.policy.tokenizer, blueprint.settings
+    policy, explainer, spec = reasoner.policy, reasoner.explainer, reasoner.spec
+    tokenizer, settings = spec.policy.tokenizer, spec.settings
     terms = {"text_loss": [], "explainer_loss": [], "stop_loss": [], "kl": []}
     for row, key in zip(rows, keys, strict=True):
         thoughts, left = row["steps"][:stage], row["steps"][stage:]

@@ -12,13 +12,13 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
-from ds_latent.config_file import load_config
-from ds_latent.engine.shards import Piece, Shards
-from ds_latent.engine.signals import StopRequest
-from ds_latent.records.console import Console
-from ds_latent.training.inputs import read_inputs
-from ds_latent.training.loop import Loop
-from ds_latent.training.run import Run
+from ds_latent.config.loading import load_config
+from ds_latent.distributed.shards import Piece, Shards
+from ds_latent.distributed.signals import StopRequest
+from ds_latent.runs.console import Console
+from ds_latent.trainer.inputs import read_inputs
+from ds_latent.trainer.loop import Loop
+from ds_latent.trainer.run import Run
 
 REPOSITORY = Path(__file__).parents[2]
 SHARED = REPOSITORY.parent / "shared"

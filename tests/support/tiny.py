@@ -6,11 +6,11 @@ import torch
 import transformers
 from safetensors.torch import save_model
 
-from ds_latent.config_file import load_config
-from ds_latent.data.arithmetic import draw_splits
-from ds_latent.demo.tiny_models import word_tokenizer
-from ds_latent.model.blueprint import Blueprint
-from ds_latent.training.assembly import starting_reasoner
+from ds_latent.config.loading import load_config
+from ds_latent.model.spec import ModelSpec
+from ds_latent.tasks.arithmetic import draw_splits
+from ds_latent.tasks.tiny_models import word_tokenizer
+from ds_latent.trainer.build import starting_reasoner
 
 _LLAMA_LIKE = {"intermediate_size": 40, "num_key_value_heads": 2, "head_dim": 8}
 ARCHITECTURES = {
@@ -60,8 +60,8 @@ def make_reasoner(base, explainer=None, **settings):
             **settings,
         },
     )
-    blueprint = Blueprint.of_language_models(str(base), str(explainer or base))
-    return starting_reasoner(blueprint.configured(config), config)
+    spec = ModelSpec.of_language_models(str(base), str(explainer or base))
+    return starting_reasoner(spec.configured(config), config)
 
 
 def write_rows(path, rows):

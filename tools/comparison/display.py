@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from ds_latent.records.tables import markdown_table
+from ds_latent.common.tables import markdown_table
 
 # Heading, factor and decimals.
 MEASURES = {

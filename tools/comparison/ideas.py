@@ -7,10 +7,10 @@ from unittest.mock import patch
 
 from torch import Tensor
 
+from ds_latent.methods.grpo import method as rl
 from ds_latent.model import decoding, noise, replay
 from ds_latent.model.policy import Gaussian, Policy
 from ds_latent.rewards.grading import Grader
-from ds_latent.training import rl
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from ds_latent import files
-from ds_latent.data.arithmetic import draw_splits
-from ds_latent.demo.pipeline import SPLITS
+from ds_latent.cli.demo import SPLITS
+from ds_latent.common import files
+from ds_latent.tasks.arithmetic import draw_splits
 
 Settings = dict[str, Any]
 
@@ -35,7 +35,7 @@ TASKS = {
 
 
 def set_up(out: Path, name: str) -> None:
-    from ds_latent.demo.tiny_models import write_tiny_llama
+    from ds_latent.tasks.tiny_models import write_tiny_llama
 
     if (out / name / "data/test.jsonl").exists():
         return

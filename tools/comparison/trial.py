@@ -8,22 +8,22 @@ from typing import Any
 
 from comparison.ideas import IDEAS
 from comparison.tasks import Settings
-from ds_latent import files
-from ds_latent.config import Command
-from ds_latent.config_file import load_config
+from ds_latent.common import files
+from ds_latent.common.averages import mean
+from ds_latent.config.loading import load_config
+from ds_latent.config.schema import Command
 from ds_latent.data.problems import read_problems
-from ds_latent.engine.launchers import Placement
-from ds_latent.engine.signals import StopRequest
-from ds_latent.engine.world import World
+from ds_latent.distributed.launchers import Placement
+from ds_latent.distributed.signals import StopRequest
+from ds_latent.distributed.world import World
 from ds_latent.evaluation.rows import summarise
 from ds_latent.evaluation.suite import Suite
-from ds_latent.records.averages import mean
-from ds_latent.records.console import Console
-from ds_latent.records.run_folder import RunFolder, read_lines
 from ds_latent.rewards.grading import Grader
-from ds_latent.training.inputs import read_inputs
-from ds_latent.training.loop import Loop
-from ds_latent.training.run import Run
+from ds_latent.runs.console import Console
+from ds_latent.runs.run_folder import RunFolder, read_lines
+from ds_latent.trainer.inputs import read_inputs
+from ds_latent.trainer.loop import Loop
+from ds_latent.trainer.run import Run
 
 
 def run_trial(command: Command, settings: Settings, result: Path) -> None:

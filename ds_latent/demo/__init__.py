@@ -1,1 +1,0 @@
-"""The whole pipeline on a task that two cores learn in minutes."""

@@ -1,0 +1,1 @@
+"""GRPO: sample groups of rollouts, score them, and move towards the better ones."""

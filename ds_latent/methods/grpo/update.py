@@ -1,0 +1,175 @@
+"""Turn a step's scored rollouts into optimizer updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ds_latent.common.balance import Load
+from ds_latent.common.stopwatch import Stopwatch
+from ds_latent.methods.grpo.objective import (
+    ByKind,
+    LogProbs,
+    Surrogate,
+    kl_to_start,
+    rollout_losses,
+)
+from ds_latent.methods.grpo.rollout import Rollout
+from ds_latent.model.policy import Policy
+from ds_latent.model.replay import Replay, replay
+from ds_latent.model.trajectory import Trace, Trajectory
+from ds_latent.trainer.microbatches import MicroBatch, cut_microbatches
+from ds_latent.trainer.run import Run
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    rollouts: list[Rollout]
+    """Those that need a pass, on all ranks. Only this rank's have their tensors."""
+    loads: list[Load]
+    ranks: list[int]
+    weights: list[tuple[float, float]]
+    """What one stop or answer action, and one latent, of each weighs in the loss."""
+
+
+@dataclass
+class _Term:
+    """One estimator, on its share of the advantages."""
+
+    estimator: str
+    gains: ByKind
+    old: LogProbs
+
+
+@dataclass
+class _Pass:
+    """A micro-batch, on the device."""
+
+    trajectories: list[Trajectory]
+    latents: Tensor
+    weights: ByKind
+    terms: list[_Term]
+    start: Replay | None = None
+    """What the starting policy makes of it."""
+
+
+class Updater:
+    def __init__(self, run: Run, watch: Stopwatch) -> None:
+        self.run, self.watch, self.config = run, watch, run.config.rl
+        self.policy, self.limits = run.reasoner.policy, run.reasoner.spec.limits
+        # A row for the stop and answer actions, and one for the latents.
+        self.surrogates = torch.zeros(2, len(Surrogate._fields), device=run.world.device)
+        self.kl_to_start = torch.zeros(2, device=run.world.device)
+
+    def update(
+        self, batches: Sequence[MiniBatch], lr: float
+    ) -> tuple[dict[str, float | None], list[float | None]]:
+        """The step's metrics, and each update's gradient norm."""
+        run, norms = self.run, []
+        with self.watch.phase("update"):
+            updates = [self._passes(batch) for batch in batches if batch.rollouts]
+            everything = [micro for passes in updates for micro in passes]
+            if run.start.precision == "bf16":
+                self._rescore(everything)
+            if run.reference_engine:
+                run.reference_engine.infer(lambda _: self._ask_start(everything))
+        for passes in updates * self.config.epochs:
+            with self.watch.phase("update"):
+                for micro in passes:
+                    run.engine.backward(partial(self._loss, micro))
+            with self.watch.phase("optimizer"):
+                norms.append(run.engine.step(lr))
+        return self._metrics(len(batches) * self.config.epochs) | {"updates": len(norms)}, norms
+
+    def _passes(self, batch: MiniBatch) -> list[_Pass]:
+        trajectories = [rollout.generation.trajectory for rollout in batch.rollouts]
+        world, budget = self.run.world, self.run.config.engine.token_budget
+        micros = cut_microbatches(
+            trajectories, batch.loads, batch.ranks, self.limits, world, budget
+        )
+        return [self._pass(batch, micro) for micro in micros]
+
+    def _pass(self, batch: MiniBatch, micro: MicroBatch) -> _Pass:
+        rollouts = [batch.rollouts[row] for row in micro.rows]
+        trajectories = [rollout.generation.trajectory for rollout in rollouts]
+        traces = [rollout.generation.trace for rollout in rollouts]
+        numbers = [
+            (*batch.weights[row], rollout.advantage, rollout.thought_advantage)
+            for row, rollout in zip(micro.rows, rollouts, strict=True)
+        ]
+        if micro.filler:
+            trajectories.append(micro.filler)
+            traces.append(Trace.blank(micro.filler, self.limits, self.policy.width))
+            numbers.append((0.0, 0.0, 0.0, 0.0))
+        device = self.run.world.device
+        latents, *old = (
+            torch.from_numpy(np.concatenate(parts)).to(device)
+            for parts in zip(*filter(None, traces), strict=True)
+        )
+        *weights, advantage, from_thoughts = torch.tensor(numbers, device=device).T
+        shares: dict[str, Tensor] = {self.config.latent_gradient: advantage}
+        if "mixed" in shares:
+            shares = {"pathwise": advantage - from_thoughts, "score": from_thoughts}
+        terms = [
+            _Term(estimator, ByKind(*(share * weight for weight in weights)), LogProbs(*old))
+            for estimator, share in shares.items()
+        ]
+        return _Pass(trajectories, latents, ByKind(*weights), terms)
+
+    def _replay(self, policy: Policy, micro: _Pass, estimator: str) -> Replay:
+        fixed = None if estimator == "pathwise" else micro.latents
+        return replay(policy, self.limits, micro.trajectories, fixed, self.config.temperature)
+
+    def _rescore(self, micros: list[_Pass]) -> None:
+        """In bf16, decoding and replay round differently, and a density summed over the width
+        makes a large ratio of that. The same pass on the same shapes rounds the same way."""
+        scored = [(m, term) for m in micros for term in m.terms if term.estimator == "score"]
+
+        def rescore(_: object) -> None:
+            for micro, term in scored:
+                term.old = LogProbs.of(self._replay(self.policy, micro, "score"))
+
+        if scored:
+            self.run.engine.infer(rescore)
+
+    def _ask_start(self, micros: list[_Pass]) -> None:
+        assert self.run.reference
+        for micro in micros:
+            micro.start = self._replay(self.run.reference, micro, "none")
+
+    def _loss(self, micro: _Pass) -> Tensor:
+        bounds = 1 - self.config.clip, 1 + (self.config.clip_high or self.config.clip)
+        losses, replays = [], {}
+        for term in micro.terms:
+            result = replays[term.estimator] = self._replay(self.policy, micro, term.estimator)
+            are_actions = term.estimator == "score"
+            tokens, latents = rollout_losses(result, term.old, term.gains, bounds, are_actions)
+            self.surrogates += torch.stack([*tokens, *latents]).detach().view_as(self.surrogates)
+            losses.append(tokens.loss + latents.loss)
+        if micro.start:
+            # Both policies must see the same latents, which a pathwise replay has drawn anew.
+            fixed = replays.get("score") or replays.get("none")
+            fixed = fixed or self._replay(self.policy, micro, "none")
+            kl = torch.stack(kl_to_start(fixed, micro.start, micro.weights))
+            self.kl_to_start += kl.detach()
+            losses.append(self.config.kl_weight * kl.sum())
+        return torch.stack(losses).sum()
+
+    def _metrics(self, mini_batches: int) -> dict[str, float | None]:
+        ranks = self.run.world.gather((self.surrogates.cpu(), self.kl_to_start.cpu()))
+        surrogates, to_start = (torch.stack(parts).sum(0) for parts in zip(*ranks, strict=True))
+        metrics: dict[str, float | None] = {}
+        loss = self.config.kl_weight * to_start.sum()
+        for kind, row, kl in zip(ByKind._fields, surrogates, to_start, strict=True):
+            sums = Surrogate(*row)
+            loss += sums.loss
+            for name, total in (("clipped", sums.clipped), ("kl", sums.kl)):
+                metrics[f"{name}_{kind}"] = (
+                    float(total) / float(sums.actions) if sums.actions else None
+                )
+            if self.config.kl_weight:
+                metrics[f"kl_to_start_{kind}"] = float(kl) / mini_batches
+        return {"loss": float(loss) / mini_batches} | metrics

@@ -1,0 +1,1 @@
+"""Model folders, the hub, and other projects' checkpoints."""

@@ -1,0 +1,121 @@
+"""The model folder: JSON and safetensors only.
+
+ds_latent.json    format, library versions, ModelSettings
+policy/           a Hugging Face model and tokenizer; heads.safetensors has the two heads, if any
+explainer/        the same, optional; heads.safetensors has the projection, if there is one
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ds_latent.common import files
+from ds_latent.common.errors import UserError, first_line
+from ds_latent.model.explainer import Explainer
+from ds_latent.model.io.weights import HEADS, LM_PREFIX, heads_of, load_heads, load_lm
+from ds_latent.model.policy import Policy
+from ds_latent.model.settings import ModelSettings
+from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec, loading
+
+FORMAT = 2
+MANIFEST = "ds_latent.json"
+
+
+def is_model_folder(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def refuse_run_folder(folder: Path) -> None:
+    if is_model_folder(folder / "model"):
+        raise UserError(f"{folder} is a run folder; its model is {folder / 'model'}")
+    if (folder / "run.json").is_file() or (folder / "checkpoint.json").is_file():
+        raise UserError(
+            f"{folder} is not a model folder; `ds-latent export {folder} OUT` makes one"
+        )
+
+
+def fetch(source: Path) -> Path:
+    """`source` itself, or the hub's model folder of that name."""
+    if not files.may_be_hub_name(name := str(source)):
+        return source
+    try:
+        # The manifest first, so that some other model is not downloaded in vain.
+        hf_hub_download(name, MANIFEST)
+        return Path(snapshot_download(name))
+    except Exception as error:
+        raise UserError(
+            f"{name} is no folder here, and no ds-latent model on the hub: {first_line(error)}"
+        ) from None
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    if not is_model_folder(folder):
+        refuse_run_folder(folder)
+        reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+        raise UserError(f"{folder} is not a model folder: {reason}")
+    with loading(folder / MANIFEST):
+        settings = ModelSettings(**files.read_manifest(folder / MANIFEST, FORMAT)["settings"])
+    return ModelSpec.read(folder, settings)
+
+
+def read_policy(folder: Path, heads: bool) -> Policy:
+    policy = Policy(load_lm(folder / POLICY), heads)
+    load_heads(policy, folder / POLICY)
+    return policy.eval()
+
+
+def read_explainer(folder: Path, latent_width: int) -> Explainer:
+    explainer = Explainer(load_lm(folder / EXPLAINER), latent_width)
+    load_heads(explainer, folder / EXPLAINER)
+    return explainer.eval()
+
+
+def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
+    """Write a policy's or an explainer's weights into its subfolder."""
+    heads = heads_of(weights)
+    lm = {name.removeprefix(LM_PREFIX): t for name, t in weights.items() if name not in heads}
+    for name, content in (("model.safetensors", lm), (HEADS, heads)):
+        if content:
+            save_weights(content, folder / name, like=folder / "config.json")
+
+
+def save_weights(weights: dict[str, Tensor], file: Path, like: Path) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    save_file(on_host, file, metadata={"format": "pt"})
+    # safetensors makes its files private, whatever the umask.
+    shutil.copymode(like, file)
+
+
+@contextmanager
+def writing_model_folder(folder: Path, settings: ModelSettings) -> Iterator[Path]:
+    """Yields a draft to fill, which then replaces the model in `folder`, if there is one."""
+    folder = folder.resolve()
+    if (
+        folder.exists()
+        and not is_model_folder(folder)
+        and (folder.is_file() or any(folder.iterdir()))
+    ):
+        raise UserError(f"{folder} exists and is not a model folder; choose a new or empty one")
+    draft = files.empty_folder(files.partial(folder))
+    try:
+        yield draft
+        files.write_manifest(draft / MANIFEST, FORMAT, {"settings": asdict(settings)})
+        if folder.exists():
+            # What a user put beside the old model stays.
+            ours = [MANIFEST, POLICY, EXPLAINER]
+            shutil.copytree(
+                folder,
+                draft,
+                symlinks=True,
+                ignore=lambda parent, _: ours if Path(parent) == folder else [],
+                dirs_exist_ok=True,
+            )
+        files.publish_folder(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

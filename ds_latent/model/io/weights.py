@@ -1,0 +1,115 @@
+"""Give a spec weights: pretrained ones, a model folder's, or blank ones to be filled."""
+
+import copy
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.activations import NewGELUActivation
+from transformers.initialization import no_init_weights
+
+from ds_latent.common.errors import UserError, first_line
+from ds_latent.config.schema import ModelConfig
+from ds_latent.model.io.hub_cache import locate
+from ds_latent.model.kernels.attention import ATTENTION
+from ds_latent.model.kernels.linear import tune_linear_layers
+from ds_latent.model.kernels.tree_cache import computes_own_logits
+from ds_latent.model.policy import LatentHead, Policy
+from ds_latent.model.spec import ModelSpec, loading
+from ds_latent.model.text import LATENT_TOKENS, LMSpec
+
+HEADS = "heads.safetensors"
+LM_PREFIX = "lm."
+
+
+def load_lm(source: str | Path) -> PreTrainedModel:
+    with loading(source):
+        lm, report = AutoModelForCausalLM.from_pretrained(
+            locate(source),
+            dtype=torch.float32,
+            attn_implementation=ATTENTION,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise UserError(f"{source} lacks the weight {min(report['missing_keys'])}")
+    try:
+        complaint = None if computes_own_logits(lm) else "its logits differ from its own forward's"
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        complaint = first_line(error)
+    if complaint:
+        raise UserError(
+            f"{source} ({lm.config.model_type}) cannot run on ds-latent's attention: {complaint}. "
+            "Supported are models with plain softmax attention and a linear output head."
+        )
+    return _tuned(lm)
+
+
+def blank_lm(lm_spec: LMSpec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """Its pages are never touched, so it takes no memory until weights arrive."""
+    with no_init_weights():
+        lm = AutoModelForCausalLM.from_config(
+            copy.deepcopy(lm_spec.config), dtype=dtype, attn_implementation=ATTENTION
+        )
+    lm.tie_weights()
+    return _tuned(lm).eval()
+
+
+def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
+    """The same function and gradients, for less work."""
+    # A tied table gets a dense gradient from the output head; the lookup need not build a second.
+    table = lm.get_input_embeddings()
+    table.sparse = table.weight is lm.get_output_embeddings().weight
+    for name, module in list(lm.named_modules()):
+        if isinstance(module, NewGELUActivation):  # Spelt out in eight kernels.
+            lm.set_submodule(name, nn.GELU(approximate="tanh"))
+    tune_linear_layers(lm)
+    return lm
+
+
+@torch.no_grad()
+def new_policy(spec: ModelSpec, model: ModelConfig) -> Policy:
+    """A pretrained LM with the latent tokens and new heads."""
+    lm, lm_spec = load_lm(model.path), spec.policy
+    lm.resize_token_embeddings(lm_spec.config.vocab_size, mean_resizing=False)
+    for token in LATENT_TOKENS:
+        # LoRA never trains these rows, and copies of `<<` would share its probability for good.
+        like = token[1:-1] if model.lora_rank else "<<"
+        pieces = lm_spec.tokenizer.encode(like, add_special_tokens=False)
+        for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
+            table[lm_spec.token_id(token)] = (table[pieces] if pieces else table).mean(0)
+    policy = Policy(lm, spec.settings.heads)
+    if isinstance(policy.latent_head, LatentHead):
+        policy.latent_head.log_var.bias.fill_(model.initial_log_variance)
+    return policy.eval()
+
+
+def load_heads(part: nn.Module, folder: Path) -> None:
+    """Fill in what a policy or an explainer has beside its LM."""
+    if not (wanted := heads_of(part.state_dict()).keys()):
+        return
+    with loading(folder / HEADS):
+        found = load_file(folder / HEADS)
+        if odd := wanted ^ found.keys():
+            raise ValueError(f"{min(odd)} is missing or unknown")
+        part.load_state_dict(found, strict=False)
+
+
+def assign_weights(part: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Use these very tensors, without a copy. The inverse of `distinct_weights`."""
+    own = part.state_dict(keep_vars=True)
+    for name in distinct_weights(part):
+        own[name].data = weights[name]
+
+
+def heads_of(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in state.items() if not name.startswith(LM_PREFIX)}
+
+
+def distinct_weights(part: nn.Module) -> dict[str, Tensor]:
+    """The state dict with a tied weight under its first name only, as transformers stores it."""
+    every = dict(part.named_parameters(remove_duplicate=False))
+    aliases = every.keys() - dict(part.named_parameters()).keys()
+    return {name: tensor for name, tensor in part.state_dict().items() if name not in aliases}

@@ -1,0 +1,145 @@
+"""Attention over trees, plugged into transformers' attention interface.
+
+The LM sees one flat run of positions. Here alone they are regrouped by tree, which is why no code
+names an architecture.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+ATTENTION = "ds_latent_trees"
+TRUNK = -1
+PADDING = -2
+
+Cache = dict[nn.Module, tuple[Tensor, Tensor]]
+"""For each attention layer, keys and values of shape [trees, heads, columns, head width]."""
+
+
+class Grid(NamedTuple):
+    """What lies in each cell of [trees, cells]."""
+
+    branch: Tensor
+    position: Tensor
+
+
+class _Plan(NamedTuple):
+    """How one kind of layer regroups. A row is one head of one position."""
+
+    query_rows: Tensor
+    output_rows: Tensor
+    mask: Tensor
+
+
+@dataclass
+class TreeCall:
+    """One forward call. It writes only its own cells, so a checkpointed layer can run it again."""
+
+    tree: Tensor
+    slot: Tensor
+    """Each input's cell in `queries`."""
+    column: Tensor
+    """Each input's cell in `keys`, and in the cache."""
+    queries: Grid
+    keys: Grid
+    room: int
+    """The cache's columns, spare ones included."""
+    past: Cache
+    present: Cache = field(default_factory=dict)
+    plans: dict[tuple[int, int, int | None], _Plan] = field(default_factory=dict)
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+    ) -> Tensor:
+        old_keys, old_values = self.past.get(layer, (None, None))
+        keys, values = self.present[layer] = self._add(old_keys, key), self._add(old_values, value)
+        (trees, end), (_, heads, count, width) = self.keys.branch.shape, query.shape
+        if end < self.room:
+            keys, values = keys.narrow(2, 0, end), values.narrow(2, 0, end)
+        kind = heads, key.shape[1], options.get("sliding_window")
+        if kind not in self.plans:
+            self.plans[kind] = self._plan(*kind, query.dtype)
+        plan = self.plans[kind]
+        # Heads that share keys become further queries of one head, so no key is repeated.
+        mixed = nn.functional.scaled_dot_product_attention(
+            _select(query, plan.query_rows).view(trees, key.shape[1], -1, width),
+            keys,
+            values,
+            plan.mask,
+            options.get("dropout", 0.0),
+            scale=options.get("scaling"),
+        )
+        return _select(mixed, plan.output_rows).view(1, count, heads, -1)
+
+    def _add(self, cache: Tensor | None, states: Tensor) -> Tensor:
+        if cache is None:
+            _, heads, _, width = states.shape
+            cache = states.new_zeros(len(self.keys.branch), heads, self.room, width)
+        elif cache.shape[2] < self.room:
+            cache = nn.functional.pad(cache, (0, 0, 0, self.room - cache.shape[2]))
+        return _Write.apply(cache, states, self.tree, self.column)
+
+    def _plan(self, heads: int, shared: int, window: int | None, dtype: torch.dtype) -> _Plan:
+        (trees, slots), repeats = self.queries.branch.shape, heads // shared
+        head = torch.arange(heads, device=self.tree.device)
+        tree, slot = self.tree[:, None], self.slot[:, None]
+        targets = ((tree * heads + head) * slots + slot).flatten()
+        sources = torch.arange(len(targets), device=head.device)
+        query_rows = sources.new_zeros(trees * heads * slots).index_copy_(0, targets, sources)
+        # The kernels store their output with the shared heads innermost.
+        output_rows = ((tree * repeats + head % repeats) * slots + slot) * shared + head // repeats
+        mask = self._mask(window, dtype).repeat(1, repeats, 1)[:, None]
+        return _Plan(query_rows, output_rows.flatten(), mask)
+
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        seen, then = (cells[:, None, :] for cells in self.keys)
+        seer, now = (cells[:, :, None] for cells in self.queries)
+        visible = ((seen == TRUNK) | (seen == seer)) & (then <= now) & (seer != PADDING)
+        if window:
+            visible &= then > now - window
+        # No row may be empty, and none may see a cell that a later call fills.
+        visible[:, :, 0] |= self.queries.branch == PADDING
+        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _select(states: Tensor, rows: Tensor) -> Tensor:
+    return states.transpose(1, 2).reshape(-1, states.shape[3]).index_select(0, rows)
+
+
+class _Write(torch.autograd.Function):
+    """Fill empty cells in place, so that a loop keeps one cache and not a copy for each call.
+
+    Earlier calls mask these cells, so their backward passes are right in spite of the change,
+    which `.data` hides from autograd.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, cache: Tensor, states: Tensor, tree: Tensor, column: Tensor) -> Tensor:
+        ctx.cells = tree, slice(None), column
+        cache.data[ctx.cells] = states[0].transpose(0, 1)
+        return cache.data
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], gradients[0][ctx.cells].transpose(0, 1)[None], None, None
+
+
+def _attention(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    tree_call: TreeCall | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if tree_call is None:
+        return AttentionInterface()["sdpa"](layer, query, key, value, attention_mask, **options)
+    return tree_call.attend(layer, query, key, value, **options), None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])

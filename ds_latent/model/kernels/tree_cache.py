@@ -1,0 +1,119 @@
+"""Run any Hugging Face causal LM on trees: a prompt is a trunk, and its rollouts are branches.
+
+The model sees one flat run of positions with no padding, so its linear layers compute each prompt
+once and nothing for a finished row.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ds_latent.model.kernels.attention import PADDING, TRUNK, Cache, Grid, TreeCall
+from ds_latent.model.kernels.indices import integers, send, spans, take
+
+_SPARE_CALLS = 8
+_MOST_SLOTS_SPARED = 8
+
+
+class Places(NamedTuple):
+    """Where each input sits. It sees the earlier positions of its trunk and of its branch."""
+
+    tree: Tensor
+    branch: Tensor
+    position: Tensor
+
+    @staticmethod
+    def join(*parts: "Places") -> "Places":
+        return Places(*(torch.cat(columns) for columns in zip(*parts, strict=True)))
+
+
+def trunks(lengths: Tensor, first_position: int = 0) -> Places:
+    tree, offset = spans(lengths)
+    return Places(tree, torch.full_like(tree, TRUNK), offset + first_position)
+
+
+class TreeKVCache:
+    """A key-value cache of trees that grow by `extend`, whose first call must start them all.
+
+    Gradients flow through it.
+    """
+
+    def __init__(self, lm: PreTrainedModel, trees: int) -> None:
+        self._lm = lm
+        self._trees = torch.arange(trees)
+        self._keys = _empty_grid(trees)
+        self._room = 0
+        self._cache: Cache = {}
+
+    def extend(self, inputs: Tensor, places: Places) -> Tensor:
+        """The last hidden states of `inputs`, which are [positions, width] in any order."""
+        if not len(inputs):
+            # Sharded weights need every rank in every call, so an idle rank runs a filler.
+            filler = inputs.new_zeros(1, inputs.shape[1])
+            return TreeKVCache(self._lm, 1).extend(filler, trunks(integers([1])))[:0]
+        call = self._admit(places, inputs.device)
+        hidden = self._lm.base_model(
+            inputs_embeds=inputs[None].to(self._lm.dtype),
+            position_ids=send(places.position, inputs.device)[None],
+            # transformers passes a 4-D mask on untouched, instead of building its own.
+            attention_mask=inputs.new_zeros(1, 1, 1, 1),
+            use_cache=False,
+            tree_call=call,
+        ).last_hidden_state
+        self._cache = dict(call.present)
+        return hidden[0]
+
+    def prune(self, live_trees: Tensor) -> None:
+        """Forget the other trees, once they are so many that the copy pays."""
+        live = live_trees.unique()
+        if 2 * len(live) > len(self._trees):
+            return
+        kept = torch.searchsorted(self._trees, live)
+        self._trees, self._keys = live, Grid(*(cells[kept] for cells in self._keys))
+        for layer, (keys, values) in self._cache.items():
+            self._cache[layer] = take(keys, kept), take(values, kept)
+
+    def _admit(self, places: Places, device: torch.device) -> TreeCall:
+        """Give each input the next free column of its tree."""
+        tree = torch.searchsorted(self._trees, places.tree)
+        counts = torch.bincount(tree, minlength=len(self._trees))
+        slot = torch.empty_like(tree).index_copy(0, tree.argsort(stable=True), spans(counts)[1])
+        column = (self._keys.branch != PADDING).sum(1)[tree] + slot
+        queries = _placed(_empty_grid(len(self._trees)), tree, slot, places)
+        self._keys = _placed(self._keys, tree, column, places)
+        end, slots = self._keys.branch.shape[1], queries.branch.shape[1]
+        if end > self._room:
+            # The first call may be the only one. After it, leave room for some more.
+            spare = max(end // 4, _SPARE_CALLS * min(slots, _MOST_SLOTS_SPARED))
+            self._room = end + spare if self._room else end
+        tree, slot, column = send(torch.stack([tree, slot, column]), device)
+        queries, keys = (Grid(*send(torch.stack(grid), device)) for grid in (queries, self._keys))
+        return TreeCall(tree, slot, column, queries, keys, self._room, self._cache)
+
+
+def _empty_grid(trees: int) -> Grid:
+    return Grid(*torch.zeros(2, trees, 0, dtype=torch.long))
+
+
+def _placed(grid: Grid, tree: Tensor, cell: Tensor, places: Places) -> Grid:
+    """A copy with the places in those cells, as much wider as they need."""
+    more = max(0, int(cell.max()) + 1 - grid.branch.shape[1])
+    branch, position = (nn.functional.pad(cells, (0, more), value=PADDING) for cells in grid)
+    branch[tree, cell], position[tree, cell] = places.branch, places.position
+    return Grid(branch, position)
+
+
+@torch.no_grad()
+def computes_own_logits(lm: PreTrainedModel) -> bool:
+    """Whether two branches of a tree get the logits that the model's own forward gives them."""
+    rows = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=lm.device)
+    expected = lm(input_ids=rows, use_cache=False).logits[:, -1]
+    cache, embed = TreeKVCache(lm, 1), lm.get_input_embeddings()
+    cache.extend(embed(rows[0, :2]), trunks(integers([2])))
+    for position in (2, 3):
+        places = Places(*torch.tensor([[0, 0], [0, 1], [position, position]]))
+        hidden = cache.extend(embed(rows[:, position]), places)
+    error = (lm.get_output_embeddings()(hidden) - expected).abs().max()
+    return bool(error <= 1e-3 * expected.abs().max())

@@ -1,0 +1,118 @@
+"""A reasoner without its weights: enough to check the data, and to build the model on any rank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from ds_latent.common.errors import UserError, first_line
+from ds_latent.common.files import short_name
+from ds_latent.config.schema import CHAT, Config
+from ds_latent.model.io.hub_cache import locate
+from ds_latent.model.settings import ModelSettings, RolloutLimits
+from ds_latent.model.text import END_LATENT, LATENT_TOKENS, LMSpec
+
+POLICY, EXPLAINER = "policy", "explainer"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    settings: ModelSettings
+    policy: LMSpec
+    explainer: LMSpec | None
+
+    @property
+    def limits(self) -> RolloutLimits:
+        return RolloutLimits(
+            per_thought=self.settings.per_thought,
+            thought_limit=self.settings.stage,
+            max_tokens=self.settings.max_answer_tokens,
+            end_latent=self.policy.token_id(END_LATENT),
+            eos=self.policy.eos,
+        )
+
+    @property
+    def rollout_length(self) -> int:
+        """The most positions that follow a prompt."""
+        return self.settings.per_thought * self.settings.stage + self.settings.max_answer_tokens
+
+    def at_stage(self, stage: int) -> "ModelSpec":
+        return replace(self, settings=replace(self.settings, stage=stage))
+
+    def prompts(self, questions: Sequence[str]) -> list[list[int]]:
+        return self.policy.encode_prompts(questions, self.settings.template, self.settings.is_chat)
+
+    def check_questions(self, origins: Sequence[str], questions: Sequence[str]) -> None:
+        self.check_fit(origins, [len(ids) + self.rollout_length for ids in self.prompts(questions)])
+
+    def check_fit(self, origins: Sequence[str], lengths: Sequence[int]) -> None:
+        """Refuse problems that need more positions than the policy has."""
+        limit = self.policy.context
+        long = [(o, n) for o, n in zip(origins, lengths, strict=True) if limit and n > limit]
+        if long:
+            others = f" So do {len(long) - 1} more." if len(long) > 1 else ""
+            raise UserError(
+                f"{long[0][0]}: needs {long[0][1]} positions with its thoughts and answer, and the "
+                f"model has {limit}.{others} Shorten or remove it, or lower "
+                f"prompt.max_answer_tokens ({self.settings.max_answer_tokens})."
+            )
+
+    def write(self, folder: Path) -> None:
+        for name, lm_spec in ((POLICY, self.policy), (EXPLAINER, self.explainer)):
+            if lm_spec:
+                lm_spec.config.save_pretrained(folder / name)
+                lm_spec.generation.to_json_file(folder / name / "generation_config.json")
+                lm_spec.tokenizer.save_pretrained(folder / name, save_jinja_files=False)
+
+    @staticmethod
+    def read(folder: Path, settings: ModelSettings) -> "ModelSpec":
+        explainer = read_lm_spec(folder / EXPLAINER) if (folder / EXPLAINER).is_dir() else None
+        return ModelSpec(settings, read_lm_spec(folder / POLICY), explainer)
+
+    @staticmethod
+    def of_language_models(policy: str, explainer: str | None) -> "ModelSpec":
+        lm_spec = read_lm_spec(policy)
+        lm_spec.tokenizer.add_tokens(LATENT_TOKENS, special_tokens=True)
+        # Some models have spare rows already.
+        lm_spec.config.vocab_size = max(lm_spec.config.vocab_size, len(lm_spec.tokenizer))
+        settings = ModelSettings(base_model=short_name(policy))
+        return ModelSpec(settings, lm_spec, read_lm_spec(explainer) if explainer else None)
+
+    def configured(self, config: Config) -> "ModelSpec":
+        """With the latent and prompt settings that the config gives."""
+        given = config.latent.model_dump(exclude_none=True)
+        given |= config.prompt.model_dump(exclude_none=True, exclude={"system"})
+        if "template" in given:
+            given["is_chat"] = given["template"] == CHAT
+        if given.get("is_chat"):
+            given["template"] = self.policy.render_chat(config.prompt.system)
+        settings = replace(self.settings, **given)
+        return replace(self, settings=settings).at_stage(min(settings.stage, settings.max_thoughts))
+
+
+def read_lm_spec(source: str | Path) -> LMSpec:
+    source = locate(source)
+    with loading(source):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Our weights are stored in fp32, and plain transformers loads the type that the config names.
+    config.dtype = "float32"
+    try:
+        generation = GenerationConfig.from_pretrained(source)
+    except OSError:  # The file is optional.
+        generation = GenerationConfig.from_model_config(config)
+    return LMSpec(tokenizer, config, generation)
+
+
+@contextmanager
+def loading(source: str | Path) -> Iterator[None]:
+    """transformers, the hub and safetensors each raise errors of their own for a bad source."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        kind = "" if Path(source).exists() else ", which is no folder here,"
+        raise UserError(f"cannot load {source}{kind} as a model: {first_line(error)}") from None

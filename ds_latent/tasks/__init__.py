@@ -1,0 +1,1 @@
+"""Generated tasks and tiny models, so that nothing needs a download."""

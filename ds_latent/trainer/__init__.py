@@ -1,0 +1,1 @@
+"""The training loop, and the interfaces of methods, loss terms and callbacks."""

@@ -1,0 +1,45 @@
+"""Cut each rank's share of an update into micro-batches that keep the ranks in step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds_latent.common.balance import Load, cut, split
+from ds_latent.distributed.world import World
+from ds_latent.model.settings import RolloutLimits
+from ds_latent.model.trajectory import Trajectory
+
+_FILLER_GROUP = -1
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[int]
+    filler: Trajectory | None
+    """A trajectory of no weight. ZeRO needs the same calls on every rank, so a rank with no rows, or
+    with a shorter latent loop than another's, adds it."""
+
+
+def cut_microbatches(
+    trajectories: Sequence[Trajectory],
+    loads: Sequence[Load],
+    ranks: Sequence[int],
+    limits: RolloutLimits,
+    world: World,
+    budget: int,
+) -> list[MicroBatch]:
+    """This rank's micro-batches. The arguments cover all ranks, so none has to ask the others."""
+    shares = [[row for row, r in enumerate(ranks) if r == rank] for rank in range(world.size)]
+    count = max(len(cut([loads[row] for row in share], budget)) for share in shares)
+    parts = [
+        [[share[i] for i in run] for run in split([loads[row] for row in share], count)]
+        for share in shares
+    ]
+    batches = []
+    for together in zip(*parts, strict=True):
+        depths = [
+            max((trajectories[row].n_thoughts for row in rows), default=-1) for rows in together
+        ]
+        filler = Trajectory(_FILLER_GROUP, [limits.end_latent], max(depths), [limits.end_latent], 0)
+        lags = depths[world.rank] < max(depths)
+        batches.append(MicroBatch(together[world.rank], filler if lags else None))
+    return batches

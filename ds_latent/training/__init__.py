@@ -1,1 +1,0 @@
-"""One loop, and the two objectives that it runs."""
