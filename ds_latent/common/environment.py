@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 # Libraries read these when they are imported.
@@ -24,13 +26,38 @@ def library_defaults() -> dict[str, str]:
     return _DEFAULTS | dict(os.environ)
 
 
-def keep_freed_memory() -> None:
+@contextmanager
+def variables(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables, or unset them with None, for the time being."""
+
+    def apply(wanted: Mapping[str, str | None]) -> None:
+        for name, value in wanted.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+    before = {name: os.environ.get(name) for name in values}
+    apply(values)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
     """glibc would hand each step's tensors back to the system, which zeroes them for the next."""
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
+    if platform.libc_ver()[0] != "glibc" or is_tuned:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
+    try:
+        yield
+    finally:
+        # What glibc pairs with that threshold by itself.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BYTES)
+        libc.malloc_trim(0)
 
 
 def cache_folder() -> Path:

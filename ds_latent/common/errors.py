@@ -1,6 +1,11 @@
 """The ways a command ends short of its goal."""
 
+import gc
+import io
+import os
 import sys
+from contextlib import suppress
+from typing import NoReturn
 
 EXIT_FAILED = 1
 EXIT_REFUSED = 2
@@ -16,8 +21,27 @@ class SharedError(UserError):
     """Raised on all ranks at once, so rank 0 alone reports it."""
 
 
+class Interrupted(Exception):
+    """A signal asked a run to stop. It has saved, and the same call resumes it."""
+
+
+def exit_now(status: int) -> NoReturn:
+    """End the process without Python's teardown, but with all that was written to open files."""
+    streams = [found for found in gc.get_objects() if issubclass(type(found), io.IOBase)]
+    # A compressed file is whole only once it is closed, and before the file beneath it is.
+    wrappers = [stream for stream in streams if type(stream).__module__ != "_io"]
+    for finish, chosen in (("flush", streams), ("close", wrappers), ("flush", streams)):
+        for stream in chosen:
+            with suppress(Exception):
+                if stream.writable():
+                    getattr(stream, finish)()
+    os._exit(status)
+
+
 def complain(message: object) -> None:
-    print(f"ds-latent: error: {message}", file=sys.stderr, flush=True)
+    # The terminal may be gone.
+    with suppress(OSError):
+        print(f"ds-latent: error: {message}", file=sys.stderr, flush=True)
 
 
 def first_line(error: BaseException) -> str:

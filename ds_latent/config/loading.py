@@ -1,7 +1,8 @@
-"""A YAML file and command-line overrides become a Config, or one message that names the key."""
+"""YAML files, dicts and command-line flags become a Config, or one message that names the key."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +18,26 @@ from ds_latent.config.schema import (
     Config,
     EvalSet,
     Section,
+    as_list,
 )
+from ds_latent.config.yaml_files import parse_yaml, read_yaml
 
-_STRUCTURED = ("reward.functions", "run.trackers", "data.columns", "data.val_columns")
+Layer = Mapping[str, Any] | str | PathLike[str] | None
+"""Settings under dotted keys or in sections, or a YAML file of them."""
 
-
-class _NoRepeats(yaml.SafeLoader):
-    """PyYAML lets a second `train:` section drop the first in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+SOURCES = ("data.train", "data.val")
+LISTS = (*SOURCES, "reward.functions", "run.trackers", "parts.losses", "parts.callbacks")
+_STRUCTURED = (*LISTS, "data.columns", "data.val_columns")
 
 
-def load_config(command: Command, file: Path | None, overrides: Mapping[str, Any]) -> Config:
+def load_config(command: Command, *layers: Layer) -> Config:
+    """Each layer overrides those before it."""
     values = {f"train.{key}": value for key, value in TRAIN_DEFAULTS[command].items()}
-    values |= _read(file) if file else {}
-    if "train.epochs" in overrides:
-        # A target typed on the command line must not lose to the file's.
-        values.pop("train.steps", None)
-    values |= overrides
+    for layer in map(flat_settings, layers):
+        if layer.get("train.epochs"):
+            # A target typed on the command line must not lose to the file's.
+            values.pop("train.steps", None)
+        values |= layer
     for key in values.keys() & COLUMN_SETTINGS:
         parent, _, role = key.rpartition(".")
         others = values.get(parent)
@@ -63,7 +60,7 @@ class _EvalSets(Section):
 
 def load_eval_sets(file: Path) -> dict[str, EvalSet]:
     try:
-        return _EvalSets.model_validate(_read_yaml(file)).sets
+        return _EvalSets.model_validate(read_yaml(file)).sets
     except ValidationError as error:
         raise UserError(f"{file}: {_describe(error.errors()[0])}") from None
 
@@ -72,12 +69,21 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def parse_override(key: str, text: str) -> Any:
+def parse_override(key: str, texts: Sequence[str]) -> Any:
+    """The value of a command-line flag that was given once or more: a list gets them all."""
+    values = [_parse_word(key, text) for text in texts]
+    if key in LISTS and values[-1] is not None:
+        return [item for value in values for item in as_list(value)]
+    return values[-1]
+
+
+def _parse_word(key: str, text: str) -> Any:
     """Text stays text, for the setting's own type to convert; only null, [] and {} are YAML."""
     if text == "null":
         return None
-    if key in _STRUCTURED and text.startswith(("[", "{")):
-        return _parse_yaml(text, f"--{key}")
+    is_glob = key in SOURCES and not (text.startswith("[") and text.endswith("]"))
+    if (key in _STRUCTURED or key.startswith("parts.")) and text[:1] in ("[", "{") and not is_glob:
+        return parse_yaml(text, f"--{key}")
     return text
 
 
@@ -88,43 +94,29 @@ def unknown_setting(key: str) -> UserError:
     return UserError(f"{key} is not a setting. {hint}")
 
 
-def _parse_yaml(text: str | bytes, source: object) -> Any:
-    try:
-        return yaml.load(text, _NoRepeats)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{source}: not YAML text ({error})") from None
-
-
-def _read_yaml(file: Path) -> dict[Any, Any]:
-    try:
-        content = _parse_yaml(file.read_bytes(), file) or {}
-    except OSError as error:
-        raise UserError(f"cannot read the config {file}: {error.strerror}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{file}: expected sections such as `model:` and `train:`")
-    return content
-
-
-def _read(file: Path) -> dict[str, Any]:
+def flat_settings(layer: Layer) -> dict[str, Any]:
+    """A layer's settings under their dotted keys."""
+    if layer is None or isinstance(layer, Mapping):
+        source, content = "the settings", layer or {}
+    else:
+        source, content = str(layer), read_yaml(Path(layer).expanduser())
     values: dict[str, Any] = {}
-    for name, value in _read_yaml(file).items():
-        if name in Config.model_fields and not isinstance(value, dict | None):
-            raise UserError(f"{file}: {name} is a section and holds keys, not {value!r}")
-        if name in Config.model_fields or isinstance(value, dict):
+    for name, value in content.items():
+        if name in Config.model_fields and not isinstance(value, Mapping | None):
+            raise UserError(f"{source}: {name} is a section and holds keys, not {value!r:.60}")
+        if name in Config.model_fields or (isinstance(value, dict) and name not in SETTINGS):
             found = {f"{name}.{key}": item for key, item in (value or {}).items()}
         else:
             found = {str(name): value}
         if repeated := found.keys() & values.keys():
-            raise UserError(f"{file}: {min(repeated)} is set twice")
+            raise UserError(f"{source}: {min(repeated)} is set twice")
         values |= found
     return values
 
 
 def _describe(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
+    key = next((source for source in SOURCES if key.startswith(f"{source}.")), key)
     if error["type"] == "missing":
         return f"{key} is required"
     if error["type"] == "extra_forbidden":
@@ -132,6 +124,4 @@ def _describe(error: Any) -> str:
     if error["type"] == "model_type" and key.endswith("columns"):
         return f"{key} should hold question, answer or steps, as in --{key}.question NAME"
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if error["type"] == "string_pattern_mismatch":
-        reason = "should be `file.py:name` or `module:name`"
-    return reason if len(error["loc"]) < 2 else f"{key}: {reason} (got {error['input']!r})"
+    return reason if len(error["loc"]) < 2 else f"{key}: {reason} (got {error['input']!r:.100})"

@@ -1,5 +1,8 @@
 """Every setting of a run, with its type, range, default and meaning."""
 
+import os
+import re
+from collections import Counter
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,9 +13,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
+    PlainValidator,
     field_validator,
     model_validator,
 )
+
+from ds_latent.common.user_code import Given, own_name
 
 Command = Literal["sft", "rl"]
 Precision = Literal["fp32", "bf16"]
@@ -22,18 +29,48 @@ LossAverage = Literal["rollout", "token"]
 
 QUESTION = "{question}"
 CHAT = "chat"
+BUILT_IN = "built-in"
+"""In place of a matcher's name."""
 
 # The published recipes' values, but for SFT's decay.
 TRAIN_DEFAULTS: dict[Command, dict[str, Any]] = {
     "sft": {"batch_size": 32, "lr": 1e-4, "lr_schedule": "cosine", "weight_decay": 0.01},
     "rl": {"batch_size": 16, "lr": 1e-6, "lr_schedule": "constant", "weight_decay": 0.0},
 }
+UNUSED_SECTIONS: dict[Command, tuple[str, ...]] = {"sft": ("rl", "reward"), "rl": ("sft",)}
 
 
 def _no_truth_value(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
     return value
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _code_name(value: Any) -> str:
+    """In Python, the object itself may stand in the name's place."""
+    if isinstance(value, Given):
+        return value
+    if callable(value) or hasattr(value, "on_step"):
+        return Given.of(value)
+    if not isinstance(value, str) or not re.fullmatch(r".+:\w+", value):
+        raise ValueError("should be `file.py:name` or `module:name`")
+    return expanduser(value)  # noqa: PTH111
+
+
+def matcher_name(value: Any) -> str:
+    return BUILT_IN if value == BUILT_IN else _code_name(value)
+
+
+def _one_or_many(paths: list[Path]) -> str | list[str]:
+    return str(paths[0]) if len(paths) == 1 else [str(path) for path in paths]
 
 
 Whole = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=0)]
@@ -43,9 +80,17 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[NonNegative, Field(lt=1)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
-# A path, or a name on the hub or of a module.
-Source = Annotated[str, AfterValidator(lambda name: expanduser(name).rstrip("/"))]  # noqa: PTH111
-FunctionName = Annotated[str, Field(pattern=r"^.+:\w+$"), AfterValidator(expanduser)]
+Locations = Annotated[
+    list[Location], Field(min_length=1), BeforeValidator(as_list), PlainSerializer(_one_or_many)
+]
+# A path, or a name on the hub.
+Source = Annotated[
+    str,
+    BeforeValidator(_as_text),
+    AfterValidator(lambda name: expanduser(name).rstrip("/")),  # noqa: PTH111
+]
+CodeName = Annotated[str, PlainValidator(_code_name), PlainSerializer(str)]
+MatcherName = Annotated[str, PlainValidator(matcher_name), PlainSerializer(str)]
 
 
 class Section(BaseModel):
@@ -82,10 +127,12 @@ class Columns(Section):
 
 
 class DataConfig(Section):
-    train: Location
-    """The training problems: a file, or a data set as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
-    val: Location | None = None
-    """The problems to evaluate on. Default: data.val_share, or the first 64 training problems."""
+    train: Locations
+    """The training problems, from one source or several: a file, a glob, a folder, or a data set
+    as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
+    val: Locations | None = None
+    """The problems to evaluate on, likewise. Default: data.val_share, or the first 64 training
+    problems."""
     columns: Columns | None = None
     """The columns of the question, answer and steps, where their names are unusual. For example:
     --data.columns.question '{Body} {Question}'."""
@@ -108,7 +155,7 @@ class DataConfig(Section):
 class EvalSet(Section):
     """One of the named sets of `ds-latent eval --config`."""
 
-    data: Location
+    data: Locations
     columns: Columns | None = None
 
 
@@ -121,11 +168,13 @@ class RunConfig(Section):
     """Save and stop, as on a signal, once this job has run so long."""
     trackers: list[TrackerName] = []
     """Also send the metrics to tensorboard, wandb, or both."""
+    accept_edited_code: bool = False
+    """Resume although the code of the matcher, a reward function or a part has changed."""
 
     @field_validator("trackers", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return value.replace(",", " ").split() if isinstance(value, str) else value or []
+        return " ".join(map(str, as_list(value))).replace(",", " ").split()
 
 
 class TrainConfig(Section):
@@ -157,7 +206,8 @@ class LatentConfig(Section):
     per_thought: Count | None = None
     """Latents in a thought. Default: the model folder's, or 2."""
     max_thoughts: Whole | None = None
-    """The most thoughts in a rollout; 0 answers at once. Default: the model folder's, or 10."""
+    """The most thoughts in a rollout; 0 answers at once. Default: the model folder's, or 10.
+    In RL, the default is the stage that the model reached."""
     heads: bool | None = None
     """false feeds the hidden state back and never stops early, as Coconut does.
     Default: the model folder's, or true."""
@@ -246,13 +296,13 @@ class RlConfig(Section):
 
 
 class RewardFunctionConfig(Section):
-    name: FunctionName
+    name: CodeName
     weight: Number = 1.0
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+        return value if isinstance(value, dict | cls) else {"name": value}
 
 
 class RewardConfig(Section):
@@ -264,15 +314,53 @@ class RewardConfig(Section):
     """The weight of the share of thoughts whose result is used."""
     thought_penalty: NonNegative = 0.0
     """What each thought takes off the reward of a right answer."""
-    matcher: FunctionName | None = None
-    """Your own `file.py:name` or `module:name`, as (gold, answer) -> bool, to judge accuracy."""
-    functions: list[RewardFunctionConfig] = []
+    matcher: MatcherName | None = None
+    """Your own `file.py:name` or `module:name`, as (gold, answer) -> bool, to judge accuracy.
+    A model that was trained with one asks for it, or for `built-in`."""
+    functions: Annotated[list[RewardFunctionConfig], BeforeValidator(as_list)] = []
     """Your own rewards: `file.py:name`, `module:name`, or {name: ..., weight: ...}."""
 
-    @field_validator("functions", mode="before")
+    @field_validator("functions")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict) else value or []
+    def _numbered(cls, functions: list[RewardFunctionConfig]) -> list[RewardFunctionConfig]:
+        """Lambdas and partials share their names, and each needs a metric of its own."""
+        counts: Counter[str] = Counter()
+        for place, function in enumerate(functions):
+            counts[name := own_name(function.name)] += 1
+            if counts[name] > 1 and isinstance(function.name, Given):
+                numbered = Given.of(function.name.target, f"_{counts[name]}")
+                functions[place] = function.model_copy(update={"name": numbered})
+        return functions
+
+
+class PartConfig(Section):
+    name: CodeName
+    options: dict[str, Any] = {}
+    """The arguments of its constructor."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        if isinstance(value, dict | cls):
+            return value
+        is_made = hasattr(type(value), "kind") and hasattr(type(value), "options")
+        return {"name": value, "options": value.options() if is_made else {}}
+
+
+class PartsConfig(Section):
+    latent: PartConfig | None = None
+    """What a hidden state becomes before it is fed back. Like every part, a class as
+    `file.py:Name`, `module:Name`, or {name: ..., options: {...}}. Default: by latent.heads."""
+    stop_rule: PartConfig | None = None
+    """What ends the thinking. Default: by latent.heads."""
+    loop: PartConfig | None = None
+    """The order in which latents are computed. Default: one by one."""
+    losses: Annotated[list[PartConfig], BeforeValidator(as_list)] = []
+    """Loss terms to add to the method's own."""
+    method: PartConfig | None = None
+    """What a step does with its problems. Default: SFT or GRPO, by the command."""
+    callbacks: Annotated[list[PartConfig], BeforeValidator(as_list)] = []
+    """Code that watches the run, and may end it."""
 
 
 class EvalConfig(Section):
@@ -328,6 +416,7 @@ class Config(Section):
     sft: SftConfig
     rl: RlConfig
     reward: RewardConfig
+    parts: PartsConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
     engine: EngineConfig
