@@ -10,28 +10,34 @@ from string import Template
 
 from ds_latent.common import files
 from ds_latent.common.errors import UserError
-from ds_latent.report.curves import charts
-from ds_latent.report.rollouts import rollout_steps
-from ds_latent.runs.run_folder import MANIFEST, Line, RunFolder, read_lines
+from ds_latent.report.curves import charts, stages
+from ds_latent.report.facts import facts
+from ds_latent.report.rollouts import rollout_steps, saved_rollouts
+from ds_latent.runs.run_folder import MANIFEST, RunFolder, best_step, read_lines
 
 
-def write_report(folder: Path, rollouts_of: Sequence[int] | None = None) -> Path:
+def write_report(folder: Path, steps: Sequence[int] | None = None, out: Path | None = None) -> Path:
+    """Write a run's report, with the rollouts of `steps`, to `out` or else into the run folder."""
     run = RunFolder(folder)
     if not (folder / MANIFEST).is_file():
         inside = sorted(manifest.parent for manifest in folder.glob(f"*/{MANIFEST}"))
         hint = f"; it holds {', '.join(map(str, inside))}" if inside else ""
         raise UserError(f"{folder} is not a run folder{hint}")
-    steps, evaluations = read_lines(run.metrics), read_lines(run.evaluations)
+    metrics, evaluations = read_lines(run.metrics), read_lines(run.evaluations)
+    best = best_step(evaluations)
     log = run.log.read_text(encoding="utf-8").splitlines() if run.log.exists() else []
     content = {
         "title": "/".join(folder.resolve().parts[-2:]),
-        "facts": _facts(steps, evaluations),
+        "facts": facts(metrics, evaluations, best),
         "warnings": sorted({line[line.index("Warning") :] for line in log if " Warning: " in line}),
-        "charts": charts(steps, evaluations),
-        "steps": rollout_steps(run, rollouts_of),
+        "charts": charts(metrics, evaluations),
+        "stages": stages(metrics),
+        "best": best,
+        "steps": rollout_steps(run, steps),
+        "savedSteps": len(saved_rollouts(run)),
         "config": run.config.read_text(encoding="utf-8") if run.config.exists() else "",
     }
-    script = _asset("charts.js") + _asset("report.js")
+    script = "\n".join(_asset(f"{name}.js") for name in ("nodes", "charts", "rollouts", "report"))
     page = Template(_asset("report.html")).substitute(
         style=_asset("report.css"),
         script=script,
@@ -39,20 +45,9 @@ def write_report(folder: Path, rollouts_of: Sequence[int] | None = None) -> Path
         # Without a `<`, no text can end the element that holds it.
         content=json.dumps(content, separators=(",", ":")).replace("<", "\\u003c"),
     )
-    files.write_text(folder / "report.html", page)
-    return folder / "report.html"
-
-
-def _facts(steps: Sequence[Line], evaluations: Sequence[Line]) -> dict[str, str]:
-    seconds = sum(line.get("perf/seconds", 0) for line in steps)
-    facts = {"steps": f"{len(steps):,}", "minutes of training": f"{seconds / 60:,.1f}"}
-    if graded := [line for line in evaluations if line["accuracy"] is not None]:
-        first, last = graded[0], graded[-1]
-        name = f"accuracy on {last['count']} {last['split']} problems"
-        facts[name] = f"{first['accuracy']:.1%} → {last['accuracy']:.1%}"
-    if evaluations:
-        facts["thoughts"] = " → ".join(f"{evaluations[i]['n_thoughts']:.2f}" for i in (0, -1))
-    return facts
+    out = out or folder / "report.html"
+    files.write_text(out, page)
+    return out
 
 
 def _asset(name: str) -> str:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from ds_latent.common.errors import UserError
 from ds_latent.rewards.answers import extract_answer
-from ds_latent.rewards.equations import equations_in, used_thoughts
+from ds_latent.rewards.equations import used_thoughts
 from ds_latent.rewards.scoring import BUILT_IN
 from ds_latent.rewards.truth import verdicts
 from ds_latent.runs.run_folder import Line, RunFolder, read_lines
@@ -15,8 +16,12 @@ MOST_STEPS = 40
 _MOST_BYTES = 20_000_000
 
 
+def saved_rollouts(run: RunFolder) -> dict[int, Path]:
+    return {int(file.stem): file for file in run.rollouts.glob("*.jsonl") if file.stem.isdigit()}
+
+
 def rollout_steps(run: RunFolder, wanted: Sequence[int] | None) -> list[dict[str, Any]]:
-    saved = {int(file.stem): file for file in run.rollouts.glob("*.jsonl") if file.stem.isdigit()}
+    saved = saved_rollouts(run)
     if missing := set(wanted or ()) - saved.keys():
         raise UserError(f"{run.path} has no rollouts of step {min(missing)}")
     if not wanted and saved:
@@ -45,11 +50,7 @@ def _rollout(line: Line) -> dict[str, Any]:
         **{key: line[key] for key in ("output", "score", "advantage", "accuracy", "n_latents")},
         "parts": {key.removeprefix("reward/"): line[key] for key in parts if line[key] is not None},
         "thoughts": [
-            {"text": text, "used": is_used, "false": _is_false(text)}
+            {"text": text, "used": is_used, "false": False in verdicts([text])}
             for text, is_used in zip(thoughts, used, strict=True)
         ],
     }
-
-
-def _is_false(thought: str) -> bool:
-    return bool(equations_in(thought)) and not all(verdicts([thought]))

@@ -1,26 +1,8 @@
-"use strict";
+// The charts. A point is [last step, mean, first step].
 
 const COLOURS = ["#3b74d9", "#e07b22", "#2e9e6b", "#b45bc4", "#d1495b", "#1fa3b8", "#9a8a2a", "#7c8596"];
-const PLOT = { left: 50, right: 372, top: 10, bottom: 150 };
-
-// Strings among the children become text nodes, so no content is ever parsed as markup.
-function html(tag, className, ...children) {
-  const node = Object.assign(document.createElement(tag), { className });
-  node.append(...children);
-  return node;
-}
-
-function svg(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
-
-function short(number) {
-  const isTiny = number !== 0 && Math.abs(number) < 1e-3;
-  return isTiny ? number.toExponential(1) : String(Number(number.toPrecision(3)));
-}
+const PLOT = { left: 54, right: 372, top: 18, bottom: 158 };
+const colour = (n) => COLOURS[n % COLOURS.length];
 
 function ticks(low, high, finest = 0) {
   const rough = (high - low || Math.abs(high) || 1) / 4;
@@ -31,61 +13,116 @@ function ticks(low, high, finest = 0) {
   return Array.from({ length: count + 1 }, (_, n) => (first + n) * gap);
 }
 
+function logTicks(low, high) {
+  // Within a factor of ten, powers of ten would leave most of the chart empty. A level of 0 is raised.
+  if (high < 10 * low) return ticks(low, high).map((level) => level || Number(low.toPrecision(1)) / 2);
+  return ticks(Math.log10(low), Math.log10(high), 1).map((power) => 10 ** power);
+}
+
+// The levels to label, and a value's height. On a log axis, 0 has no finite height.
+function verticalAxis(axis, values) {
+  const high = Math.max(...values);
+  const levels =
+    axis === "log"
+      ? logTicks(Math.min(...values.filter(Boolean)), high)
+      : ticks(axis === "stacked" ? 0 : Math.min(...values), high);
+  const scale = axis === "log" ? Math.log10 : Number;
+  const [bottom, top] = [scale(levels[0]), scale(levels.at(-1))];
+  return { levels, y: (value) => PLOT.bottom - ((PLOT.bottom - PLOT.top) * (scale(value) - bottom)) / (top - bottom) };
+}
+
 function stack(series) {
   const sums = series[0].points.map(() => 0);
   return series.map(({ points }) => points.map(([step, value], i) => [step, (sums[i] += value)]));
 }
 
-function drawChart({ title, series, stacked }) {
-  const lines = stacked ? stack(series) : series.map(({ points }) => points);
-  const values = lines.flat().map(([, value]) => value);
-  const lastStep = Math.max(1, ...lines.map((points) => points.at(-1)[0]));
-  const levels = ticks(stacked ? 0 : Math.min(...values), Math.max(...values));
-  const x = (step) => PLOT.left + ((PLOT.right - PLOT.left) * step) / lastStep;
-  const y = (value) =>
-    PLOT.bottom - ((PLOT.bottom - PLOT.top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
-  const colour = (n) => COLOURS[n % COLOURS.length];
+function drawStage({ stage, first, last }, x) {
+  const [left, width] = [x(first - 1), x(last) - x(first - 1)];
+  const name = width > 48 ? `stage ${stage}` : width > 12 ? String(stage) : "";
+  return svg(
+    "g",
+    { class: "stage" },
+    svg("rect", { x: left, width, y: 0, height: PLOT.bottom }),
+    svg("text", { x: left + width / 2, y: 11, "text-anchor": "middle" }, name),
+  );
+}
 
-  const plot = svg("svg", { viewBox: "0 0 390 172", role: "img", "aria-label": title });
+function drawDots(places, radius) {
+  return places.filter(([, y]) => isFinite(y)).map(([cx, cy]) => svg("circle", { cx, cy, r: radius }));
+}
+
+function drawCurve(places, n) {
+  // The line breaks where a point has no height.
+  const moves = places.map(([x, y], i) => (!isFinite(y) ? "" : isFinite(places[i - 1]?.[1]) ? `L${x},${y}` : `M${x},${y}h0`));
+  const isSparse = places.length < 30;
+  const line = svg("path", { class: "curve", d: moves.join(""), stroke: colour(n), "stroke-width": isSparse ? 2 : 1 });
+  return svg("g", { fill: colour(n) }, line, ...(isSparse ? drawDots(places, 2.5) : []));
+}
+
+function drawArea(places, n) {
+  const floor = [places.at(-1), places[0]].map(([x]) => [x, PLOT.bottom]);
+  return svg("polygon", { points: [...places, ...floor].join(" "), fill: colour(n) });
+}
+
+// The index of the point that covers a step, or else is nearest to it.
+function nearest(points, step) {
+  const distances = points.map(([last, , first]) => Math.max(first - step, step - last, 0));
+  return distances.indexOf(Math.min(...distances));
+}
+
+// Each series' chosen point, under a heading that says which steps it is from.
+function drawLegend(series, chosen, stages) {
+  const rows = new Map();
+  series.forEach(({ label, split, points }, n) => {
+    const [last, value, first] = points[chosen[n]];
+    const when = first < last ? `mean of steps ${first}–${last}` : split ? `step ${last}` : `mean of step ${last}`;
+    const stage = stages.length > 1 ? `, stage ${stages.find((stage) => last <= stage.last)?.stage ?? stages.at(-1).stage}` : "";
+    const heading = `${split ? `eval on ${split}` : "training"}, ${when}${stage}`;
+    const swatch = html("i", "");
+    swatch.style.background = colour(n);
+    if (!rows.has(heading)) rows.set(heading, html("div", "", html("span", "quiet", heading)));
+    rows.get(heading).append(html("span", "", swatch, `${label} `, html("b", "", short(value))));
+  });
+  return rows.values();
+}
+
+function drawChart({ title, axis, series }, { stages, best, charts }) {
+  const lines = axis === "stacked" ? stack(series) : series.map(({ points }) => points);
+  const lastStep = Math.max(1, ...charts.flatMap((chart) => chart.series).map(({ points }) => points.at(-1)[0]));
+  const x = (step) => PLOT.left + ((PLOT.right - PLOT.left) * step) / lastStep;
+  const { levels, y } = verticalAxis(axis, lines.flat().map(([, value]) => value));
+  const places = lines.map((points) => points.map(([step, value]) => [x(step), y(value)]));
+  const upright = (name, step) => svg("line", { class: name, x1: x(step), x2: x(step), y1: PLOT.top, y2: PLOT.bottom });
+
+  const plot = svg("svg", { viewBox: "0 0 390 180", role: "img", "aria-label": title });
+  if (stages.length > 1) plot.append(...stages.map((stage) => drawStage(stage, x)));
   for (const level of levels) {
     plot.append(svg("line", { x1: PLOT.left, x2: PLOT.right, y1: y(level), y2: y(level) }));
-    plot.append(svg("text", { x: PLOT.left - 6, y: y(level) + 4, "text-anchor": "end" }, short(level)));
+    plot.append(svg("text", { class: "level", x: PLOT.left - 6, y: y(level) + 4, "text-anchor": "end" }, short(level, 6)));
   }
   for (const step of ticks(0, lastStep, 1).filter((step) => step <= lastStep)) {
     plot.append(svg("text", { x: x(step), y: PLOT.bottom + 16, "text-anchor": "middle" }, String(step)));
   }
-  const shapes = lines.map((points, n) => {
-    const path = points.map(([step, value]) => `${x(step)},${y(value)}`).join(" ");
-    if (stacked) {
-      const floor = `${x(points.at(-1)[0])},${y(0)} ${x(points[0][0])},${y(0)}`;
-      return svg("polygon", { points: `${path} ${floor}`, fill: colour(n) });
-    }
-    const isSparse = points.length < 30;
-    const line = svg("polyline", { points: path, fill: "none", stroke: colour(n), "stroke-width": isSparse ? 2 : 1 });
-    const dots = isSparse ? points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.5 })) : [];
-    return svg("g", { fill: colour(n) }, line, ...dots);
-  });
-  const cursor = svg("line", { class: "cursor", y1: PLOT.top, y2: PLOT.bottom, visibility: "hidden" });
-  plot.append(...(stacked ? shapes.reverse() : shapes), cursor);
+  plot.append(...(axis === "stacked" ? places.map(drawArea).reverse() : places.map(drawCurve)));
+  if (best !== null) plot.append(upright("best", best));
+  const pointer = plot.appendChild(svg("g", {}));
 
   const legend = html("figcaption", "");
   function showValuesAt(step) {
-    const entries = series.map(({ label, points }, n) => {
-      const nearest = points.reduce((a, b) => (Math.abs(b[0] - step) < Math.abs(a[0] - step) ? b : a));
-      const swatch = html("i", "");
-      swatch.style.background = colour(n);
-      return html("span", "", swatch, `${label} `, html("b", "", short(nearest[1])));
-    });
-    legend.replaceChildren(html("span", "quiet", `step ${step}`), ...entries);
+    const chosen = series.map(({ points }) => nearest(points, step));
+    legend.replaceChildren(...drawLegend(series, chosen, stages));
+    return chosen;
   }
-  plot.addEventListener("pointermove", ({ clientX, clientY }) => {
+  function follow({ clientX, clientY }) {
     const at = new DOMPoint(clientX, clientY).matrixTransform(plot.getScreenCTM().inverse()).x;
     const step = Math.round(lastStep * Math.min(1, Math.max(0, (at - PLOT.left) / (PLOT.right - PLOT.left))));
-    for (const [name, value] of [["x1", x(step)], ["x2", x(step)], ["visibility", "visible"]]) {
-      cursor.setAttribute(name, value);
-    }
-    showValuesAt(step);
-  });
+    const dots = showValuesAt(step).map((i, n) => svg("g", { fill: colour(n) }, ...drawDots([places[n][i]], 4)));
+    pointer.replaceChildren(upright("cursor", step), ...dots);
+  }
+  plot.addEventListener("pointermove", follow);
+  plot.addEventListener("pointerdown", follow);
   showValuesAt(lastStep);
-  return html("figure", "", html("h3", "", title), plot, legend);
+  const isTwin = charts.filter((chart) => chart.title === title).length > 1;
+  const heading = html("h3", "", title, ...(axis === "log" || isTwin ? [" ", html("span", "quiet", `${axis} scale`)] : []));
+  return html("figure", "", heading, plot, legend);
 }
