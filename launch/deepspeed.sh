@@ -8,4 +8,13 @@ set -euo pipefail
 HOSTFILE="$(dirname "$0")/hostfile"
 PORT=29500  # Jobs that share the first host need different ports.
 
-exec deepspeed --hostfile "$HOSTFILE" --master_port "$PORT" --module ds_latent "$@"
+# pdsh and the remote shell would rewrite quotes, $, * and %. So the command travels as one word
+# of base64, and this script unpacks it as each rank.
+if [ "${1-}" = --packed ]; then
+  mapfile -d '' words < <(base64 --decode <<<"$2")
+  exec "${words[@]}"
+fi
+packed=$(printf '%s\0' "$(command -v python)" -u -m ds_latent "$@" | base64 --wrap=0)
+
+exec deepspeed --hostfile "$HOSTFILE" --master_port "$PORT" --no_python --no_local_rank \
+  bash "$0" --packed "$packed"

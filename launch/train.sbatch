@@ -17,12 +17,22 @@
 # Compute nodes read what `ds-latent prepare` fetched, and do not wait for the hub.
 export HF_HUB_OFFLINE=1
 
-# Since Slurm 22.05, srun does not inherit --cpus-per-task.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m ds_latent "$@"
-status=$?
+output=$(mktemp)
+trap 'rm -f "$output"' EXIT
 
-# 75: saved and stopped on request.
-if [ "$status" -eq 75 ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+# Since Slurm 22.05, srun does not inherit --cpus-per-task. tee must outlive the ranks, which
+# still save after scancel.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m ds_latent "$@" |
+  (trap '' TERM && exec tee "$output")
+status=${PIPESTATUS[0]}
+
+# 75: stopped on request. If it saved no new step, the next job would do the same, for ever.
+if [ "$status" -eq 75 ] && [[ "$1" = sft || "$1" = rl ]]; then
+  if grep -q 'Saved step [1-9]' "$output"; then
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "Not requeued: the job was stopped before it took a step. Raise --time well above" \
+      "the warning of --signal, or raise run.max_minutes, and submit it again." >&2
+  fi
 fi
 exit "$status"

@@ -1,4 +1,5 @@
 import re
+import signal
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +23,9 @@ PROBLEM = Problem(0, "48/2+48", None, "72", columns={"level": 3})
 COHERENT = ["<<48/2=24>>", "<<48+24=72>>"]
 
 
-@pytest.mark.parametrize("case", lines(CASES / "answers.jsonl"), ids=str)
+@pytest.mark.parametrize(
+    "case", lines(CASES / "answers.jsonl") + lines(CASES / "spellings.jsonl"), ids=str
+)
 def test_answer_cases(case):
     assert answers_match(case["gold"], case["prediction"]) is case["match"]
 
@@ -101,6 +104,7 @@ def test_no_text_crashes_the_matcher_or_the_check_of_equations(text):
     assert answers_match("7", text) in (True, False)
     assert answers_match(f"a{text}", f"A{text}")
     assert holds(text, "7") in (True, False)
+    assert set(verdicts([text, f"1+{text}=7", f"<<{text}=7>>"])) <= {True, False}
 
 
 @pytest.mark.parametrize(
@@ -110,13 +114,41 @@ def test_no_text_crashes_the_matcher_or_the_check_of_equations(text):
         ("<<2+3*4=20>>\n<<(2+3)*4=20>>", [False, True]),
         ("<<.1+.2=.3>> <<1,000*-2=-2,000>> <<20%*$50=10>> <<1/4=25%>>", [True] * 4),
         ("<<10/3=3.33>> <<10/3=3.34>> <<10/3=3>>", [True, False, False]),
-        ("<<1/0=0>> <<9**9**9=1>> <<2(3)=6>> <<n=1>> <<1+=1>> <<7//2=3>>", [False] * 6),
-        ("<<3+4", [False]),
+        ("<<1/0=0>> <<1+=1>> <<1+1=two>> <<1+1=3=2>>", [False] * 4),
+        ("<<2(3)=6>> <<7//2=3>> <<2x3=6>> <<1+1=4/2=2>>", [True] * 4),
+        ("<<9**9**9=1>> <<n=1>> <<x=1>> <<2x+1=7>> <<3+4", []),
         ("", []),
+        ("Natalia sold 48+24 = 72 clips altogether.", [True]),
+        ("Natalia sold 48+24 = 73 clips altogether.", [False]),
+        ("Natalia sold 48/2 = <<48/2=24>>24 clips.", [True]),
+        ("In 2 days, she earned 0.2 x 50 = $10.", [True]),
+        ("That is $1,200 \N{EN DASH} $200 = $1,000, and 2 times 3 = 7.", [True, False]),
+        ("20% of $50 = $10; 50% + 20% = 70%; 1/4 * 100 = 25%; 10% * 50 = 6", [True] * 3 + [False]),
+        ("3 boxes * 12 eggs/box = 36 eggs, and 24 laps x 100 m/lap = 2500 m", [True, False]),
+        ("The area of 4 rooms = 2 * (3 + 4) = 2 * 7 = 15", [True, False]),
+        ("She has 2 + 3 = 5 * 2 = 10.", [True, True]),
+        ("He needs 6 / 1/2 = 12 scoops (as 1 1/2 + 1 = 2.5).", [True, True]),
+        ("Every terpus is a brimpus.", []),
+        ("So 3x-5=16, x + 3 + 4 = 10 and x = 7.", []),
+        ("1 hour = 60 minutes, so 1 hour + 30 minutes = 90 minutes.", []),
+        ("It ends at 7:50 + 30 minutes = 8:20, and costs 4 * 50 cents = $2.", []),
+        ("Each gets 100 / 3 = 33 stickers, with 1 remaining.", []),
     ],
 )
 def test_true_equations(thought, found):
     assert verdicts([thought]) == found
+
+
+def test_thoughts_without_equations_have_no_share_of_true_ones():
+    assert Grader()("a", "### a", ["Tom is a terpus."]).true_equations is None
+
+
+def test_the_latex_process_outlives_the_signals_that_stop_a_run():
+    worker = latex._worker()
+    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1):
+        worker.send_signal(number)
+    assert answers_match(r"\frac58", "0.625")
+    assert latex._worker() is worker
 
 
 def test_latex_is_compared_off_the_main_thread_too():

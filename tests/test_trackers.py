@@ -1,7 +1,9 @@
 """TensorBoard, and Weights & Biases offline, across a resume."""
 
+import json
 import os
 import shutil
+import struct
 from unittest.mock import patch
 
 import pytest
@@ -20,6 +22,22 @@ def train_offline(world, settings, home, stop_at=None):
         return status
 
 
+def wandb_rows(log):
+    """The history in an offline file: a header, then checksummed fragments in blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, record = log.read_bytes(), 7, b""
+    while at < len(data):
+        length, kind = struct.unpack_from("<HB", data, at + 4)
+        record += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if (left := -at % 2**15) < 7:
+            at += left
+        if kind in (1, 4):  # a whole record, or its last fragment
+            items, record = Record.FromString(record).history.item, b""
+            yield {i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}
+
+
 def test_a_resume_continues_the_same_run_in_both(on_ranks, recipe, tmp_path):
     run, changes = tmp_path / "run", {"run.trackers": "tensorboard,wandb", "checkpoint.every": 2}
     on_ranks(2, train_offline, recipe("rl", "run", changes), tmp_path, 3)
@@ -35,5 +53,8 @@ def test_a_resume_continues_the_same_run_in_both(on_ranks, recipe, tmp_path):
 
     logs = sorted((run / "wandb").glob("offline-run-*/*.wandb"))
     assert {log.name for log in logs} == {f"run-{(run / 'wandb-id').read_text()}.wandb"}
-    stored = b"".join(log.read_bytes() for log in logs)
-    assert all(repr(line["grad_norm"]).encode() in stored for line in metrics(run))
+    rows = [row for log in logs for row in wandb_rows(log)]
+    assert [(row["step"], row["grad_norm"]) for row in rows if "grad_norm" in row] == [
+        (line["step"], line["grad_norm"]) for line in metrics(run)
+    ]
+    assert [row["step"] for row in rows if "eval/accuracy" in row] == [0, 4]

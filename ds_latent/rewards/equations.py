@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 
 from ds_latent.rewards.answers import answers_match
-from ds_latent.rewards.quantities import UNSIGNED, Quantity, parse_quantity
+from ds_latent.rewards.numerals import UNSIGNED
+from ds_latent.rewards.quantities import parse_quantity
 
 _BRACKETED = re.compile(r"<<([^<>]*)>>")
 # A minus is a sign only where no operand stands before it.
@@ -16,9 +18,9 @@ _OPERAND = re.compile(rf"(?:(?<![\d)%])-)?(?:{UNSIGNED})")
 @dataclass(frozen=True)
 class _Thought:
     text: str
-    operands: frozenset[Quantity | None]
+    operands: frozenset[Fraction | None]
     result: str
-    value: Quantity | None
+    value: Fraction | None
 
 
 def coherence(thoughts: Sequence[str], answer: str) -> float:
@@ -36,7 +38,7 @@ def _is_used(thought: _Thought, later: list[_Thought], answer: str) -> bool:
         return False
     if not later:
         return answers_match(thought.result, answer)
-    return any(Quantity(thought.value.value) in other.operands for other in later)
+    return any(thought.value in other.operands for other in later)
 
 
 def equations_in(thought: str) -> list[tuple[str, str]]:
@@ -51,6 +53,11 @@ def _parse(thought: str) -> _Thought:
     """A thought may hold several equations; its result is that of the last."""
     sides = equations_in(thought)
     lefts = ["".join(left.split()).replace("\N{MINUS SIGN}", "-") for left, _ in sides]
-    operands = frozenset(parse_quantity(n) for left in lefts for n in _OPERAND.findall(left))
+    operands = frozenset(_value(n) for left in lefts for n in _OPERAND.findall(left))
     result = sides[-1][1] if sides else ""
-    return _Thought("".join(thought.split()), operands, result, parse_quantity(result))
+    return _Thought("".join(thought.split()), operands, result, _value(result))
+
+
+def _value(text: str) -> Fraction | None:
+    number = parse_quantity(text).number
+    return number.value if number else None

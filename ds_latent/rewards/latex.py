@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import cache, lru_cache
 
 SECONDS = 2
@@ -56,17 +57,40 @@ def _worker() -> "subprocess.Popen[str]":
     return worker
 
 
+def _leading_zeros(parsed: object) -> int:
+    """How many zeros follow the point in the smallest number within a SymPy expression."""
+    import sympy
+
+    zeros = 0
+    for part in sympy.preorder_traversal(parsed):
+        if isinstance(part, sympy.MatrixBase):
+            zeros = max([zeros, *map(_leading_zeros, part)])
+        # SymPy raises errors of many kinds for what has no value.
+        with suppress(Exception):
+            if part.is_number and 0 < (size := abs(part.evalf())) < 1:
+                zeros = max(zeros, int(-sympy.log(size, 10)))
+    return zeros
+
+
 def _serve() -> None:
     import logging
+    from dataclasses import replace
 
     from math_verify import LatexExtractionConfig, parse, verify
 
+    # Its list of units holds h, m and t, which it would drop from a formula's end.
+    keeping_units = replace(LatexExtractionConfig().normalization_config, units=False)
+    reading = [LatexExtractionConfig(normalization_config=keeping_units)]
+
     def match(*texts: str) -> bool:
-        parsed = (parse(f"${t}$", [LatexExtractionConfig()], parsing_timeout=None) for t in texts)
-        return bool(verify(*parsed, timeout_seconds=None))
+        gold, prediction = (parse(f"${t}$", reading, parsing_timeout=None) for t in texts)
+        # Its tolerances count decimal places, so that all small values would equal 0.
+        zeros = max(map(_leading_zeros, gold + prediction), default=0)
+        places = {"float_rounding": max(6, zeros + 5), "numeric_precision": max(15, zeros + 12)}
+        return bool(verify(gold, prediction, timeout_seconds=None, **places))
 
     # A scheduler signals every process of a job, and the trainer still has a step to finish.
-    for number in (signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     logging.disable()
     # The first call builds the parser, which must not count against an answer.

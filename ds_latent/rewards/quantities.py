@@ -1,61 +1,116 @@
-"""Read a number as people write it, exactly."""
+"""Tell a number or a formula from the unit after it."""
 
 import re
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import lru_cache
 
-UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_LONGEST = 200
-_QUANTITY = re.compile(
-    rf"""(?:[a-z]\s*=\s*)?
-    (?P<sign>[-+]?)(?:\\?[$€£]\s*)?(?P<inner_sign>-?)
-    (?P<top>(?:{UNSIGNED})(?:e[-+]?\d{{1,2}})?)(?:\s*/\s*(?P<bottom>{UNSIGNED}))?
-    \s*(?:(?P<percent>\\?%|(?<=\s)percent)|°|\^\{{?\\circ\}}?|[$€£]
-        |(?<=\s)(?P<unit>[a-z][a-z/\ ]*))?""",
-    re.VERBOSE,
+from ds_latent.rewards.numerals import Numeral, parse_numeral
+
+LONGEST = 200
+LATEX_TEXT = re.compile(r"\\(?:text|textbf|textrm|textit|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+
+_POWER = r"\^\{?-?\d\}?"
+_SYMBOLS = r"[kcdmn]m|[km]g|m[ls]|km/h|m/s|mph|kph|ft|in|yd|mi|lbs?|oz|hrs?|min|sec|sq|cu|[ap]m"
+_TYPESET = re.compile(rf"(.*?[^\s/])\s*((?:{LATEX_TEXT.pattern}(?:{_POWER})?[\s/]*)+)")
+_BRACKETED = re.compile(r"(.*\S)\s*\(([^()]+)\)")
+_KNOWN = re.compile(rf"(?:{_SYMBOLS}|°[CF])(?:{_POWER}|[23])?(?![^\W_])", re.IGNORECASE)
+_LONG_WORD = re.compile(r"(?=[a-z]*[aeiou])[a-z]{3}", re.IGNORECASE)
+_VARIABLES = re.compile(r"(?:[a-fi-kn-rt-zBEIKXYZ]|[xyz]+|a?bcd?|a[bcx]|mn|pq)(?:\^.*)?")
+# After a number, these change or hedge it.
+_HEDGES = re.compile(
+    r"\b(?:or|not|maybe|squared|cubed|factorial|pi|plus|minus|sqrt|sin|cos|tan|log|ln|\w+illion|[ei]$)\b",
+    re.IGNORECASE,
 )
-# After a number, these change or hedge it; any other word is taken for a unit.
-_NOT_UNITS = re.compile(
+# So do these, except in brackets, where they say what is counted: 3 (quarters).
+_NUMBER_WORDS = re.compile(
     r"""\b(?:
     (?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand|\w+illion
         |(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty
     )(?:th)?s?
-    |(?:third|quarter|fifth|eighth|ninth|twelfth|dozen)s?|half|halves|zero
-    |squared|cubed|factorial|pi|plus|minus|or|and|not|to|is|are|was|[abeiknxyz]
+    |(?:third|quarter|fifth|eighth|ninth|twelfth|dozen)s?|half|halves|zero|and|to|is|are|was
     )\b""",
-    re.VERBOSE,
+    re.VERBOSE | re.IGNORECASE,
 )
 _MOST_UNIT_WORDS = 3
 
 
 @dataclass(frozen=True)
 class Quantity:
-    value: Fraction
-    percent: bool = False
+    amount: str
+    """The text without its unit."""
+    number: Numeral | None
+    """None where the amount is a formula or words."""
     unit: str = ""
-
-    def equals(self, other: "Quantity") -> bool:
-        """A unit or a percent sign may be left out, so 25% equals both 25 and 0.25."""
-        if self.unit and other.unit and self.unit != other.unit:
-            return False
-        return self.value == other.value or self._share() == other._share()
-
-    def _share(self) -> Fraction:
-        return self.value / 100 if self.percent else self.value
 
 
 @lru_cache(maxsize=4096)
-def parse_quantity(text: str) -> Quantity | None:
-    text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
-    found = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST else None
-    unit = found["unit"] or "" if found else ""
-    if not found or _NOT_UNITS.search(unit) or len(unit.split()) > _MOST_UNIT_WORDS:
+def parse_quantity(text: str) -> Quantity:
+    if len(text) > LONGEST:
+        return Quantity(without_typesetting(text), None)
+    if number := parse_numeral(text):
+        return Quantity(text, number)
+    amount, unit = _typeset_unit(text) or ("", "")
+    text = without_typesetting(text)
+    if not unit and not parse_numeral(text):
+        amount, unit = _bracketed_unit(text) or _trailing_unit(text) or ("", "")
+    if unit.lower() in ("%", r"\%", "percent"):
+        amount, unit = rf"{amount}\%", ""
+    amount = without_typesetting(amount) or text
+    return Quantity(amount, parse_numeral(amount), _spelling(unit))
+
+
+def without_typesetting(text: str) -> str:
+    return " ".join(LATEX_TEXT.sub(r" \1", text).split())
+
+
+def _typeset_unit(text: str) -> tuple[str, str] | None:
+    """As in 5\\text{ N}, where even one letter is no variable."""
+    if not (found := _TYPESET.fullmatch(text)) or not re.search(r"(?:[\d})]|\\pi|circ)$", found[1]):
         return None
-    top, bottom = (Fraction((found[part] or "1").replace(",", "")) for part in ("top", "bottom"))
-    if bottom == 0 or (found["sign"] and found["inner_sign"]):
+    unit = without_typesetting(found[2])
+    return (found[1], unit) if _is_words(unit) and not LATEX_TEXT.match(text) else None
+
+
+def _bracketed_unit(text: str) -> tuple[str, str] | None:
+    """As in 11 (toy cars)."""
+    if not (found := _BRACKETED.fullmatch(text)):
         return None
-    sign = -1 if "-" in found["sign"] + found["inner_sign"] else 1
+    amount, unit = found[1], found[2].strip()
+    is_label = _LONG_WORD.search(unit) and not re.search(r"[\\+=]|\b\d+\b(?<!\^\d)(?!-)", unit)
+    if is_label and parse_numeral(amount) and not _VARIABLES.fullmatch(unit):
+        return None if _HEDGES.search(unit) else (amount, unit)
+    is_unit = unit in ("%", "$") or _is_unit_of(amount, unit)
+    return (amount, unit) if is_unit and re.search(r"\d", amount) else None
+
+
+def _trailing_unit(text: str) -> tuple[str, str] | None:
+    """As in 18 dollars or 5cm, but not in 2m."""
+    for start in re.finditer(r"(?:[\d})%]|\\pi|\\circ)(\s*)(?=°|/?[^\W\d_])", text):
+        amount, unit = text[: start.start(1)], text[start.end() :]
+        is_apart = start[1] or _KNOWN.match(unit) or re.match(r"/?[^\W\d_]{4}", unit)
+        if is_apart and _is_unit_of(amount, unit):
+            return amount, unit
+    return None
+
+
+def _is_unit_of(amount: str, unit: str) -> bool:
+    if not _is_words(unit) or any(map(_VARIABLES.fullmatch, unit.split())):
+        return False
+    # After a formula, short words are products of variables: \frac12 bh.
+    return bool(parse_numeral(amount) or _KNOWN.match(unit) or _LONG_WORD.match(unit))
+
+
+def _is_words(unit: str) -> bool:
+    words = unit.split()
+    if not 0 < len(words) <= _MOST_UNIT_WORDS or _HEDGES.search(unit) or _NUMBER_WORDS.search(unit):
+        return False
+    return all(re.fullmatch(rf"[°/]?(?:[^\W\d_]|[.'/-]|{_POWER}|(?<=m)[23])*", w) for w in words)
+
+
+def _spelling(unit: str) -> str:
+    """One for all ways to write a unit: `sq cm` and `cm^{2}` are `cm2`."""
+    unit = re.sub(r"[{}^.°]|^degrees?\b", "", unit.lower()).strip().replace(" per ", "/")
+    unit = re.sub(r"^(?:square|sq) (\w+)", r"\g<1>2", unit)
+    unit = re.sub(r"^(?:cubic|cu) (\w+)", r"\g<1>3", unit)
     # A plural is the same unit, but `ms` is not `m`.
-    unit = unit.removesuffix("s") if len(unit) > 2 else unit
-    return Quantity(sign * top / bottom, bool(found["percent"]), unit)
+    return re.sub(r"(?<=\w\w)s(?![a-z])|\s", "", unit)

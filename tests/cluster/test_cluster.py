@@ -11,6 +11,7 @@ import yaml
 from support.runs import (
     BIN,
     REPOSITORY,
+    REWARDS,
     assert_same_run,
     execute,
     flags,
@@ -83,6 +84,25 @@ def test_a_launch_script_trains_across_hosts(cluster, on_ranks, recipe, tmp_path
     assert_same_run(tmp_path / "run", tmp_path / "expected")
 
 
+@pytest.mark.parametrize("hosts", [["node1", "node2"], ["node1"]], ids=len)
+def test_arguments_pass_the_deepspeed_launcher_unchanged(cluster, recipe, tmp_path, hosts):
+    """With one host, DeepSpeed uses neither pdsh nor a shell."""
+    shutil.copytree(LAUNCH, tmp_path / "launch")
+    (tmp_path / "launch/hostfile").write_text("".join(f"{host} slots=1\n" for host in hosts))
+    (tmp_path / ".deepspeed_env").write_text("OMP_NUM_THREADS=1\nCUDA_VISIBLE_DEVICES=-1\n")
+    run = tmp_path / "a  \"b\" 'c' $HOME `id` * %h %% {d,e} #;\\ é\nf"
+    awkward = {
+        "run.dir": str(run),
+        "data.columns.question": "{question}",
+        "reward.functions": [{"name": f"{REWARDS}:constant", "weight": 0.5}],
+    }
+    words = flags(recipe("rl", "run", awkward | {"train.steps": 1}))
+    cluster.run("launch/deepspeed.sh", "rl", *words, cwd=tmp_path, host="node1")
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert config["data"]["columns"]["question"] == "{question}"
+    assert config["reward"]["functions"] == awkward["reward.functions"]
+
+
 def test_torchrun_trains_across_hosts(cluster, recipe, tmp_path):
     words = ["torchrun", "--nnodes=2", "--master-addr=node1", "-m", "ds_latent", "sft"]
     words += flags(recipe("sft"))
@@ -115,6 +135,17 @@ def test_a_slurm_job_stops_on_its_warning_requeues_and_finishes(
     assert f"Resuming from step {stopped_at}" in output
     on_ranks(2, train, "rl", recipe("rl", "whole", changes))
     assert_same_run(run, tmp_path / "whole")
+
+
+def test_a_slurm_job_that_takes_no_step_is_not_requeued(cluster, recipe, tmp_path):
+    settings = recipe("rl", "run", {"run.max_minutes": 1e-6})
+    job = cluster.run(
+        *SBATCH, LAUNCH / "train.sbatch", "rl", *flags(settings), cwd=tmp_path
+    ).strip()
+    log = tmp_path / f"slurm-{job}.out"
+    wait_until(lambda: log.exists() and cluster.state(job) in ("PENDING", "FAILED"))
+    assert cluster.state(job) == "FAILED"
+    assert re.search("Stopped at step 0 .*Not requeued", log.read_text(), re.DOTALL)
 
 
 def test_a_cancelled_slurm_job_saves_and_stays_cancelled(cluster, recipe, tmp_path):
