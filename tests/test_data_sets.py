@@ -93,7 +93,7 @@ def test_a_template_joins_columns_and_an_exact_name_wins(read):
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
-        ("a.json", SVAMP, "--data.columns.question '{Body} {Question}'"),
+        ("a.csv", "context,Question\na,b", "--data.columns.question '{context} {Question}'"),
         (
             "a.csv",
             "problem,Prompt,answer\na,b,c",

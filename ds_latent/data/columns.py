@@ -1,97 +1,215 @@
-"""Which columns of a data set hold the question, the answer and the steps."""
+"""Which columns of a data set hold the question, the options, the answer and the steps."""
 
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
+from string import ascii_lowercase
 from typing import Any
 
 from ds_latent.config.schema import Columns
-from ds_latent.data.sources import Row
+from ds_latent.data.cells import number_as_text
+from ds_latent.data.chat import as_messages, question_in, reply_in
+from ds_latent.data.choices import Options, read_options, show, with_options
+from ds_latent.data.tables import Row
 
 _USUAL = {
     "question": ("question", "problem", "prompt"),
     "answer": ("answer", "target", "reward_model.ground_truth"),
     "steps": ("steps",),
 }
-# Beside a question, these hold a part of it: SVAMP's Body, for one.
-_PARTS_OF_A_QUESTION = (
-    "body",
-    "context",
-    "passage",
-    "story",
-    "premise",
-    "instruction",
-    "input",
-    "choices",
-    "options",
-)
+# Where no usual name is found, the first of these that is.
+_OTHER_QUESTIONS = ("query", "instruction", "messages", "conversations", "conversation", "input")
+_OTHER_ANSWERS = ("final_answer", "ground_truth", "correct_answer")
+_CHOSEN = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct", "label", "cop")
+_SOLUTIONS = ("solution", "response", "completion", "output")
+
+_OPTIONS = ("choices", "options", "question.choices")
+_NAMES_OPTIONS = re.compile(r"choices|options|endings|candidates|alternatives", re.IGNORECASE)
+_ONE_OPTION = re.compile(r"(?:(?:option|choice|op)[ _]?)?([a-j])|(?:option|choice)[ _]?(\d)")
+# Beside a question, these may hold a part of it, or something that the model must not see.
+_PARTS_OF_A_QUESTION = ("context", "passage", "story", "premise", "instruction", "input")
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 Path = tuple[str, ...]
 """A column, or a key inside one."""
+Reader = Callable[[Row], Any]
 
 
 @dataclass(frozen=True)
 class Layout:
-    question: Callable[[Row], Any]
-    answer: Callable[[Row], Any]
-    steps: Callable[[Row], Any]
+    question: Reader
+    options: Callable[[Row], Options | None]
+    """Those that the question shows."""
+    answer: Reader
+    steps: Reader
+    answer_column: str | None
+    """None for a template."""
+    is_worked: bool
+    """The answer was found in a column of solutions, which is not to be taken whole."""
 
 
-def find_layout(rows: Sequence[Row], given: Columns, setting: str) -> Layout:
+def has_question(names: Iterable[str], given: Columns) -> bool:
+    """Whether a header or an object has the question's column."""
+    wanted = [*_USUAL["question"], *_OTHER_QUESTIONS]
+    if given.question is not None:
+        wanted = _PLACEHOLDER.findall(given.question) or [given.question]
+    tops = {name.partition(".")[0] for name in wanted}
+    return not {name.casefold() for name in (*wanted, *tops)}.isdisjoint(map(str.casefold, names))
+
+
+def find_layout(rows: Sequence[Row], given: Columns, setting: str, need_answer: bool) -> Layout:
     """Raises ValueError where the columns leave a doubt."""
-    paths: dict[Path, None] = {}
-    for row in rows:
-        for name, value in row.items():
-            inner = value if isinstance(value, dict) else ()
-            paths |= dict.fromkeys([(name,), *((name, key) for key in inner)])
-    listing = ", ".join(f"`{path[0]}`" for path in paths if len(path) == 1) or "nothing"
+    header = _Header(rows, setting)
+    answer = header.column("answer", given.answer)
+    asked: Path | None = None
+    if given.question is None:
+        asked = header.usual("question") or header.first(_OTHER_QUESTIONS)
+        question, options = _usual_question(header, asked, answer)
+    elif _PLACEHOLDER.search(given.question):
+        question, options = header.template("question", given.question)
+    else:
+        asked = header.named("question", given.question)
+        question, options = _reader(asked, question_in), lambda _: None
+    is_worked = False
+    if given.answer is None and not answer and need_answer:
+        answer = header.first((*_OTHER_ANSWERS, *(_CHOSEN if options(rows[0]) else ())))
+        if is_worked := not answer:
+            is_chat = asked and as_messages(_at(rows[0], asked))
+            answer = header.first(_SOLUTIONS) or (asked if is_chat else None)
 
-    def matching(*names: str) -> list[Path]:
-        return [path for path in paths if ".".join(path).casefold() in names]
+    def reader(role: str, text: str | None, path: Path | None) -> Reader:
+        return header.template(role, text)[0] if text and not path else _reader(path, reply_in)
 
-    def exactly(name: str) -> list[Path]:
-        return [path for path in paths if ".".join(path) == name][:1]
+    return Layout(
+        question,
+        options,
+        reader("answer", given.answer, answer),
+        reader("steps", given.steps, header.column("steps", given.steps)),
+        ".".join(answer) if answer else None,
+        is_worked,
+    )
 
-    def named(role: str, name: str) -> Path:
-        if len(found := exactly(name) or matching(name.casefold())) != 1:
-            raise ValueError(f"the {role} is to come from `{name}`, but the columns are {listing}")
+
+class _Header:
+    """The columns of a table, looked up in any letter case."""
+
+    def __init__(self, rows: Sequence[Row], setting: str) -> None:
+        self.rows, self.setting = rows, setting
+        self.paths: dict[Path, None] = {}
+        for row in rows:
+            for name, value in row.items():
+                inner = value if isinstance(value, dict) else ()
+                self.paths |= dict.fromkeys([(name,), *((name, key) for key in inner)])
+        names = ", ".join(f"`{path[0]}`" for path in self.paths if len(path) == 1)
+        self.listing = f"the columns are {names or 'nothing'}"
+
+    def matching(self, *names: str) -> list[Path]:
+        return [path for path in self.paths if ".".join(path).casefold() in names]
+
+    def exactly(self, name: str) -> list[Path]:
+        return [path for path in self.paths if ".".join(path) == name][:1]
+
+    def first(self, names: Iterable[str]) -> Path | None:
+        return next((path for name in names for path in self.matching(name)), None)
+
+    def named(self, role: str, name: str) -> Path:
+        if len(found := self.exactly(name) or self.matching(name.casefold())) != 1:
+            raise ValueError(f"the {role} is to come from `{name}`, but {self.listing}")
         return found[0]
 
-    def reader(role: str) -> Callable[[Row], Any]:
-        if (text := getattr(given, role)) is None:
-            # ProsQA has a `target` beside its `answer`; two question columns may be its halves.
-            found = (exactly(role) if role != "question" else []) or matching(*_USUAL[role])
-            _refuse_doubt(
-                role, found, matching(*_PARTS_OF_A_QUESTION), listing, f"{setting}.{role}"
+    def usual(self, role: str) -> Path | None:
+        # ProsQA has a `target` beside its `answer`; two question columns may be its halves.
+        found = (self.exactly(role) if role != "question" else []) or self.matching(*_USUAL[role])
+        if len(found) > 1:
+            raise ValueError(
+                f"`{'.'.join(found[0])}` or `{'.'.join(found[1])}` could be the {role} "
+                f"({self.listing}). Choose one with {self.setting}.{role}, or join them there in "
+                "a template."
             )
-            return lambda row: _at(row, found[0]) if found else None
-        if not (used := {name: named(role, name) for name in _PLACEHOLDER.findall(text)}):
-            path = named(role, text)
-            return lambda row: _at(row, path)
-        return lambda row: _PLACEHOLDER.sub(lambda name: _cell(row, used[name[1]]), text)
+        return found[0] if found else None
 
-    return Layout(reader("question"), reader("answer"), reader("steps"))
+    def column(self, role: str, given: str | None) -> Path | None:
+        """The one that was named, or else the usual one. None for a template."""
+        if given is None:
+            return self.usual(role)
+        return None if _PLACEHOLDER.search(given) else self.named(role, given)
+
+    def template(self, role: str, text: str) -> tuple[Reader, Reader]:
+        """The filled template, and the options that it shows."""
+        used = {name: self.named(role, name) for name in _PLACEHOLDER.findall(text)}
+
+        def options(row: Row) -> Options | None:
+            found = (_listed_options(row, path) for path in used.values())
+            return next(filter(None, found), None)
+
+        return lambda row: _PLACEHOLDER.sub(lambda name: _cell(row, used[name[1]]), text), options
 
 
-def _refuse_doubt(
-    role: str, found: list[Path], parts: list[Path], listing: str, setting: str
-) -> None:
-    names = [".".join(path) for path in found]
-    if len(names) > 1:
+def _usual_question(
+    header: _Header, asked: Path | None, answer: Path | None
+) -> tuple[Reader, Reader]:
+    """The whole question, with its body and options, and those options."""
+    setting = f"{header.setting}.question"
+    if asked is None:
+        raise ValueError(f"no `question` ({header.listing}). Name it with {setting}.")
+    name = asked[0]
+    asked = header.first([f"{name.casefold()}.stem"]) or asked
+    body = header.first(["body"])
+    # Alpaca's `input` is what its `instruction` speaks of.
+    detail = header.first(["input"]) if name.casefold() == "instruction" else None
+    doubtful = [p for p in header.matching(*_PARTS_OF_A_QUESTION) if p not in (asked, detail)]
+    listed = header.first(_OPTIONS)
+    if listed and any(_is_unlisted(_at(row, listed)) for row in header.rows):
+        doubtful.append(listed)
+    if doubtful:
         raise ValueError(
-            f"`{names[0]}` or `{names[1]}` could be the {role} (the columns are {listing}). "
-            f"Choose one with {setting}, or join them there in a template."
+            f"`{doubtful[0][0]}` may be a part of the question ({header.listing}). Say which you "
+            f"mean: {setting} '{{{doubtful[0][0]}}} {{{name}}}', or {setting} {name}."
         )
-    if role == "question" and not names:
-        raise ValueError(f"no `question` (the columns are {listing}). Name it with {setting}.")
-    if role == "question" and parts:
-        raise ValueError(
-            f"`{parts[0][0]}` may be a part of the question (the columns are {listing}). Say which "
-            f"you mean: {setting} '{{{parts[0][0]}}} {{{names[0]}}}', or {setting} {names[0]}."
-        )
+    options = _reader(listed, read_options) if listed else _option_columns(header, answer)
+
+    def question(row: Row) -> Any:
+        if not isinstance(text := question_in(_at(row, asked)), str) or not text.strip():
+            return text
+        before, after = (_cell(row, p) if p and _at(row, p) else "" for p in (body, detail))
+        text = text.strip() if text.strip().startswith(before) else f"{before} {text.strip()}"
+        return with_options(f"{text}\n\n{after}".strip(), options(row))
+
+    return question, options
+
+
+def _option_columns(header: _Header, answer: Path | None) -> Reader:
+    """Options that each have a column: A, B, C; option_a, option_b; choice1, choice2."""
+    found = ((_ONE_OPTION.fullmatch(".".join(path).casefold()), path) for path in header.paths)
+    columns = dict(sorted((match[1] or match[2], path) for match, path in found if match))
+    order = "".join(columns)
+    is_run = len(order) > 1 and order in (ascii_lowercase[: len(order)], *_digit_runs(len(order)))
+    if is_run and any(len(path[0]) == 1 for path in columns.values()):
+        # `a` and `b` may as well be a sum's operands.
+        answer = answer or header.first((*_OTHER_ANSWERS, *_CHOSEN))
+        chosen = {str(_at(row, answer or ())).strip().casefold() for row in header.rows}
+        is_run = chosen <= set(order)
+    if not is_run:
+        return lambda _: None
+    return lambda row: read_options({key.upper(): _at(row, path) for key, path in columns.items()})
+
+
+def _digit_runs(length: int) -> tuple[str, str]:
+    return "0123456789"[:length], "123456789"[:length]
+
+
+def _is_unlisted(value: Any) -> bool:
+    return bool(value) and value != "[]" and read_options(value) is None
+
+
+def _listed_options(row: Row, path: Path) -> Options | None:
+    value = _at(row, path)
+    is_listed = isinstance(value, list | dict) and _NAMES_OPTIONS.search(".".join(path))
+    return read_options(value) if is_listed else None
+
+
+def _reader(path: Path | None, convert: Callable[[Any], Any]) -> Reader:
+    return lambda row: convert(_at(row, path)) if path else None
 
 
 def _at(row: Row, path: Path) -> Any:
@@ -102,13 +220,10 @@ def _at(row: Row, path: Path) -> Any:
 
 
 def _cell(row: Row, path: Path) -> str:
-    if not isinstance(value := number_as_text(_at(row, path)), str):
+    if options := _listed_options(row, path):
+        return show(options)
+    value = question_in(_at(row, path))
+    items = [number_as_text(item) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(item, str) for item in items):
         raise ValueError(f"`{'.'.join(path)}` should be text or a number, got {value!r:.60}")
-    return value.strip()
-
-
-def number_as_text(value: Any) -> Any:
-    """51.0 is 51. Anything but a number stays as it is."""
-    if isinstance(value, float) and math.isfinite(value):
-        return f"{Decimal(repr(value)).normalize():f}"
-    return str(value) if isinstance(value, int) else value
+    return ", ".join(item.strip() for item in items)

@@ -1,32 +1,33 @@
-"""Turn a data set's rows into problems: Coconut's layout, raw GSM8K, or verl's."""
+"""Turn the rows of files, or rows in memory, into problems."""
 
-import ast
 import hashlib
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Columns
-from ds_latent.data.columns import Layout, find_layout, number_as_text
-from ds_latent.data.sources import LONGEST_ROW, Row, read_rows
-from ds_latent.rewards.answers import ANSWER_MARK
+from ds_latent.data.cells import as_text, number_as_text, sole
+from ds_latent.data.choices import label_answers
+from ds_latent.data.columns import Layout, find_layout, has_question
+from ds_latent.data.decimals import with_decimal_points
+from ds_latent.data.solutions import ANSWER_MARK, read_solution, read_steps
+from ds_latent.data.sources import Source, read_tables
+from ds_latent.data.tables import LONGEST_ROW, Row, Table, from_data_set, from_objects
 
-_GSM8K_MARK = "####"
-_GSM8K_STEP = re.compile(r"<<[^<>]*>>")
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_MOST_ANSWER_WORDS = 8
+
+Steps = tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
 class Problem:
     index: int
-    """The 0-based row in the data."""
+    """The 0-based row in the data, counted on through all its files."""
     question: str
-    steps: tuple[str, ...] | None
+    steps: Steps
     answer: str | None
     origin: str = ""
     """The file and row, for messages."""
@@ -35,34 +36,42 @@ class Problem:
 
 
 def read_problems(
-    source: Path,
+    source: Source | Sequence[Source],
     need_steps: bool = False,
     need_answer: bool = True,
     columns: Columns | None = None,
     usual_split: str | None = None,
     setting: str = "--data.columns",
 ) -> list[Problem]:
-    """`setting` is where the user would name the columns."""
-    rows, problems = read_rows(source, usual_split), []
-    try:
-        layout = find_layout([row for _, row in rows], columns or Columns(), setting)
-    except ValueError as error:
-        raise UserError(f"{source}: {error}") from None
-    for index, (origin, row) in enumerate(rows):
-        try:
-            problem = _problem(index, origin, row, layout)
-            if need_answer and problem.answer is None:
-                hint = f"{setting}.answer names another column"
-                raise ValueError(f"no `answer` (it has {_names(row)}); {hint}")
-            if need_steps and problem.steps is None:
-                raise ValueError(
-                    "SFT needs `steps` (a list, which may be empty), or a GSM8K `answer` that ends "
-                    f"in `#### n` (it has {_names(row)})"
-                )
-        except ValueError as error:
-            raise UserError(f"{origin}: {error}") from None
-        problems.append(problem)
-    return problems
+    """The problems in one source or several: files, globs, folders or data sets on the hub.
+
+    `usual_split` is read where a source names no split; "train" also keeps test files out.
+    `setting` is where the user would name the columns.
+    """
+    given = columns or Columns()
+    tables = read_tables(source, usual_split, lambda names: has_question(names, given))
+    return _problems(tables, need_steps, need_answer, given, setting)
+
+
+def problems_from_rows(
+    rows: Iterable[Row],
+    need_steps: bool = False,
+    need_answer: bool = True,
+    columns: Columns | None = None,
+    name: str = "data",
+    setting: str = "data.columns",
+) -> list[Problem]:
+    """The problems in a list of dicts or a `datasets.Dataset`, as a file of them would give.
+
+    `name` stands for the rows in messages.
+    """
+    if isinstance(rows, dict | str):
+        kind = type(rows).__name__
+        raise UserError(f"{name} should be a list of dicts or one data set's split, not a {kind}")
+    table = (from_data_set if hasattr(rows, "num_rows") else from_objects)(name, rows)
+    if not table.rows:
+        raise UserError(f"{name} holds no problems")
+    return _problems([table], need_steps, need_answer, columns or Columns(), setting)
 
 
 def fingerprint(problems: Sequence[Problem]) -> str:
@@ -75,72 +84,87 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     return f"{len(problems)} rows, sha256 {digest.hexdigest()[:16]}"
 
 
-def _problem(index: int, origin: str, row: Row, layout: Layout) -> Problem:
+def _problems(
+    tables: list[Table], need_steps: bool, need_answer: bool, columns: Columns, setting: str
+) -> list[Problem]:
+    """Each table has a layout of its own."""
+    problems: list[Problem] = []
+    for table in tables:
+        with _blaming(table.name):
+            layout = find_layout([row for _, row in table.rows], columns, setting, need_answer)
+        for (origin, row), answer in zip(table.rows, _answers(table, layout, setting), strict=True):
+            with _blaming(origin):
+                problem = _problem(len(problems), origin, row, layout, *answer)
+                if need_answer and problem.answer is None:
+                    hint = f"{setting}.answer names another column"
+                    raise ValueError(f"no `answer` (it has {_names(row)}); {hint}")
+                if need_steps and problem.steps is None:
+                    raise ValueError(
+                        "SFT needs `steps` (a list, which may be empty), or an `answer` that is a "
+                        f"worked solution (it has {_names(row)}); {setting}.steps names a column"
+                    )
+            problems.append(problem)
+    return problems
+
+
+@contextmanager
+def _blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{origin}: {error}") from None
+
+
+def _answers(table: Table, layout: Layout, setting: str) -> Iterable[tuple[str | None, Steps]]:
+    """Each row's final answer, and the steps of the solution that it was taken from."""
+    as_typed = f"{setting}.answer '{{{layout.answer_column}}}'"
+    answers, steps, options = [], [], []
+    for origin, row in table.rows:
+        with _blaming(origin):
+            value = number_as_text(sole(layout.answer(row)))
+            text = None if value in (None, "") else as_text(value, "`answer`")
+            _limit(len(text or ""))
+            solution = read_solution(text) if text else None
+            if (
+                layout.is_worked
+                and text
+                and ("\n" in solution.answer if solution else _is_prose(text))
+            ):
+                raise ValueError(
+                    f"`{layout.answer_column}` marks no final answer with ####, \\boxed{{}} or "
+                    f"`The answer is`. To take all of it, name it with {setting}.answer."
+                )
+            answers.append(solution.answer if solution else text)
+            steps.append(solution.steps if solution else None)
+            options.append(layout.options(row))
+    with _blaming(table.name):
+        answers = label_answers(answers, options)
+        if table.delimiter and layout.answer_column:
+            answers = with_decimal_points(answers, table.delimiter, as_typed)
+    return zip(answers, steps, strict=True)
+
+
+def _problem(
+    index: int, origin: str, row: Row, layout: Layout, answer: str | None, worked: Steps
+) -> Problem:
     if (asked := layout.question(row)) is None:
         raise ValueError(f"no `question` (it has {_names(row)})")
-    question = _text(_chat(asked) if isinstance(asked, list) else asked, "`question`")
-    steps, answer = _steps(layout.steps(row)), _answer(layout.answer(row))
-    if (size := sum(map(len, (question, answer or "", *(steps or ()))))) > LONGEST_ROW:
-        raise ValueError(f"has {size:,} characters, and the limit is {LONGEST_ROW:,}")
-    if answer is not None and _GSM8K_MARK in answer:
-        working, _, answer = answer.rpartition(_GSM8K_MARK)
-        answer = _text(answer, f"the answer after {_GSM8K_MARK}")
-        answer = answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
-        steps = tuple(_GSM8K_STEP.findall(working)) if layout.steps(row) in (None, "") else steps
+    question, listed = as_text(asked, "`question`"), layout.steps(row)
+    steps = worked if listed in (None, "") and worked is not None else read_steps(listed)
+    _limit(sum(map(len, (question, answer or "", *(steps or ())))))
     if any(ANSWER_MARK in text for text in (answer or "", *(steps or ()))):
         raise ValueError(f"a step or answer holds {ANSWER_MARK}, which marks the model's answer")
     columns = {key: value for key, value in row.items() if key not in ("question", "answer")}
     return Problem(index, question, steps, answer, origin, columns)
 
 
-def _chat(messages: list[Any]) -> str:
-    """verl's prompts. A system message becomes the start of the question."""
-    roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
-    if roles not in (["user"], ["system", "user"]):
-        raise ValueError(
-            "the question should be text, or one user message after an optional system message; "
-            f"got {messages!r:.60}"
-        )
-    return "\n\n".join(_text(message.get("content"), "a message") for message in messages)
+def _limit(size: int) -> None:
+    if size > LONGEST_ROW:
+        raise ValueError(f"has {size:,} characters, and the limit is {LONGEST_ROW:,}")
 
 
-def _steps(value: Any) -> tuple[str, ...] | None:
-    if value is None:
-        return None
-    if isinstance(value, str):
-        value = _steps_in_cell(value.strip())
-    if not isinstance(value, list):
-        raise ValueError(f"`steps` should be a list of texts, got {value!r:.60}")
-    return tuple(_text(step, f"step {number}") for number, step in enumerate(value, 1))
-
-
-def _steps_in_cell(text: str) -> Any:
-    """A list as JSON, Python or NumPy writes it, <<...>> marks in a row, or a step on each line."""
-    if not text.startswith("["):
-        is_marks = not _GSM8K_STEP.sub("", text).strip()
-        return _GSM8K_STEP.findall(text) if is_marks else list(filter(str.strip, text.split("\n")))
-    # Item by item, since NumPy writes no commas and Python would join the items.
-    if _QUOTED.sub("", text).strip("[], \n"):
-        return text
-    try:
-        return [ast.literal_eval(item) for item in _QUOTED.findall(text)]
-    except SyntaxError:
-        return text
-
-
-def _answer(value: Any) -> str | None:
-    value = number_as_text(value)
-    return None if value in (None, "") else _text(value, "`answer`")
-
-
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{name} should be text, got {value!r:.60}")
-    if not value.strip():
-        raise ValueError(f"{name} is empty")
-    # JSON can hold half a surrogate pair, which no tokenizer takes.
-    value.encode()
-    return value.strip()
+def _is_prose(text: str) -> bool:
+    return "\n" in text or len(text.split()) > _MOST_ANSWER_WORDS
 
 
 def _names(row: dict[str, Any]) -> str:

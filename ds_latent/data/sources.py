@@ -1,166 +1,176 @@
-"""Rows from a file, a data set's folder or the hub, each with where it came from."""
+"""The tables that the user's sources stand for: files, globs, folders and data sets on the hub."""
 
-import csv
-import io
-import json
-from collections.abc import Iterable, Iterator
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_latent.common.errors import UserError, first_line
+from ds_latent.common.errors import UserError
 from ds_latent.common.files import may_be_hub_name
+from ds_latent.data.formats import SUFFIXES, format_of, read_file
+from ds_latent.data.splits import choose_split, is_held_out, listing, take
+from ds_latent.data.spreadsheets import HasQuestion
+from ds_latent.data.tables import Table, from_data_set
 
-LONGEST_ROW = 1_000_000
-"""In characters."""
-
-Row = dict[str, Any]
-Located = Iterator[tuple[str, Any]]
-
-_TABLES = (".csv", ".tsv")
-_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".txt", *_TABLES)
-_AUG_MARK = "||"
+Source = str | Path
 
 
-def read_rows(source: Path, usual_split: str | None = None) -> list[tuple[str, Row]]:
-    rows = []
-    for origin, row in _rows(source, usual_split):
-        if not isinstance(row, dict):
-            raise UserError(f"{origin}: expected an object with a `question`, got {row!r:.60}")
-        rows.append((origin, row))
-    if not rows:
-        raise UserError(f"{source} holds no problems")
-    return rows
+def read_tables(
+    sources: Source | Sequence[Source], usual_split: str | None, has_question: HasQuestion
+) -> list[Table]:
+    """In the order given. A row that an earlier source gave is left out."""
+    given = [sources] if isinstance(sources, str | Path) else sources
+    if not given:
+        raise UserError("the list of data sources is empty")
+    tables: list[Table] = []
+    seen: set[tuple[str, str]] = set()
+    for source in (match for pattern in given for match in _matches(str(pattern), usual_split)):
+        found, earlier = _tables(source, usual_split, has_question), seen.copy()
+        if not any(table.rows for table in found):
+            raise UserError(f"{source} holds no problems")
+        for table in found:
+            path, _, split = table.name.partition(":")
+            real, rows = f"{os.path.realpath(path)}:{split}", []
+            for origin, row in table.rows:
+                seen.add(place := (real, origin.removeprefix(table.name)))
+                if place not in earlier:
+                    rows.append((origin, row))
+            tables.append(replace(table, rows=rows))
+    return [table for table in tables if table.rows]
 
 
-def _rows(source: Path, usual_split: str | None) -> Located:
-    suffix = source.suffix.lower()
-    if _is_data_set(source):
-        return _numbered(source, _data_set(str(source), usual_split))
-    if suffix == ".parquet":
-        return _numbered(source, _parquet(source))
-    text = _text(source)
-    if suffix in _TABLES:
-        return _table(text, source)
-    if suffix == ".txt" and not text.lstrip().startswith(("{", "[")):
-        return ((origin, _gsm8k_aug(line, origin)) for origin, line in _lines(text, source))
-    if text.lstrip().startswith("["):
-        return _numbered(source, _json(text, source, None))
-    return ((origin, _json(line, source, origin)) for origin, line in _lines(text, source))
+def _matches(source: str, usual_split: str | None) -> list[str]:
+    """What a glob matches, sorted. Any other source stands for itself."""
+    pattern, colon, split = source.partition(":")
+    if Path(source).exists() or Path(pattern).exists() or not re.search(r"[*?[]", pattern):
+        return [source]
+    # Path.glob takes no absolute pattern, and would match hidden files.
+    if not (found := sorted(glob.glob(pattern, recursive=True))):  # noqa: PTH207
+        raise UserError(f"no file matches {pattern}")
+    # `folder/**` matches the folders too, which would be read a second time as data sets.
+    parents = {parent for match in found for parent in Path(match).parents}
+    found = [match for match in found if Path(match) not in parents]
+    if usual_split == "train" and not split:
+        fixed = len(Path(re.split(r"[*?[]", pattern)[0] + "_").parts) - 1
+        names = ["/".join(Path(name).parts[fixed:]) for name in (pattern, *found)]
+        if not is_held_out(names[0]):
+            _refuse_held_out(pattern, names[1:])
+    return [match + colon + split for match in found]
 
 
-def _is_data_set(source: Path) -> bool:
-    if source.is_file():
-        return False
-    name = str(source).partition(":")[0]
-    is_missing_file = source.suffix.lower() in _FILE_SUFFIXES
-    return Path(name).is_dir() or (may_be_hub_name(name) and not is_missing_file)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-
-
-def _lines(text: str, path: Path) -> Located:
-    # Not splitlines(), which also cuts at separators that JSON allows inside a string.
-    numbered = enumerate(text.split("\n"), 1)
-    return ((f"{path}, line {number}", line) for number, line in numbered if line.strip())
-
-
-def _numbered(source: Path, rows: Iterable[Any]) -> Located:
-    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _json(text: str, path: Path, origin: str | None) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
+def _refuse_held_out(source: str, names: list[str]) -> None:
+    if held_out := list(filter(is_held_out, names)):
+        others = [name for name in names if name not in held_out]
         raise UserError(
-            f"{origin or f'{path}, line {error.lineno}'}: not valid JSON ({error.msg}, column "
-            f"{error.colno}). Expected one array of objects, or one object a line."
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{origin or path}: cannot be read: {first_line(error)}") from None
+            f"{source} holds {listing(held_out)}, which by name is not for training"
+            f"{f', beside {listing(others)}' if others else ''}. Name the files to train on."
+        )
 
 
-def _gsm8k_aug(line: str, origin: str) -> Row:
-    question, mark, working = line.rpartition(_AUG_MARK)
-    if not mark or "####" not in working:
-        raise UserError(f"{origin}: expected `question||steps #### answer`")
-    steps = working.rpartition("####")[0]
-    return {"question": question, "answer": working} | ({} if "<<" in steps else {"steps": steps})
-
-
-def _table(text: str, path: Path) -> Located:
-    """Every cell stays text, as it was typed."""
-    # Spreadsheets write semicolons where the comma is the decimal sign.
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    csv.field_size_limit(LONGEST_ROW)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    try:
-        records = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from None
-    names = [name.strip() for name in records[0][1]] if records else []
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{path} has two columns named `{repeated[0]}`")
-    for line, cells in records[1:]:
-        if len(cells) != len(names):
-            raise UserError(
-                f"{path}, line {line}: {len(cells)} cells, but the header {names!r:.200} has "
-                f"{len(names)}. The separator is {delimiter!r}; a cell that holds it needs quotes."
-            )
-        yield f"{path}, line {line}", {n: cell for n, cell in zip(names, cells, strict=True) if n}
-
-
-def _parquet(path: Path) -> list[Row]:
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        return _plain(parquet.read_table(path))
-    except (OSError, pyarrow.ArrowException) as error:
-        reason = first_line(error) if path.exists() else "it does not exist"
-        raise UserError(f"cannot read {path} as Parquet: {reason}") from None
-
-
-def _data_set(source: str, usual_split: str | None) -> list[Row]:
+def _tables(source: str, usual_split: str | None, has_question: HasQuestion) -> list[Table]:
     """`source` is NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
+    name, _, rest = (source, "", "") if Path(source).is_file() else source.partition(":")
+    config, _, split = rest.rpartition(":")
+    path = Path(name)
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return _saved(name, split, usual_split)
+    if path.is_dir():
+        return _folder(name, config, split, usual_split, has_question)
+    is_file = path.exists() or (format_of(path) in (*SUFFIXES, ".zip") and not rest)
+    if may_be_hub_name(name) and not is_file:
+        return [_hub(name, config, split, usual_split)]
+    found = read_file(path, has_question)
+    spec = split or choose_split(name, found, usual_split)
+    return take(name, spec, found, lambda key: [found[key]])
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    """Gives the `datasets` module, and turns its errors into ours."""
     import datasets
 
     datasets.disable_progress_bars()
-    name, _, rest = source.partition(":")
-    config, _, split = rest.rpartition(":")
+    try:
+        yield datasets
+    except Exception as error:  # The library has no common base class for them.
+        kind = "" if Path(name).is_dir() else ", which is no file here,"
+        reason = " ".join(str(error).split()[:40])
+        raise UserError(f"cannot load {name}{kind} as a data set: {reason}") from None
 
+
+def _saved(name: str, split: str, usual_split: str | None) -> list[Table]:
+    """A folder that `save_to_disk` wrote."""
+    with _loading(name) as datasets:
+        saved = datasets.load_from_disk(name)
+
+    def read(key: str) -> list[Table]:
+        if isinstance(saved, dict):
+            return [from_data_set(str(Path(name, key)), saved[key])]
+        return [from_data_set(name, saved)]
+
+    splits = list(saved) if isinstance(saved, dict) else ["train"]
+    return take(name, split or choose_split(name, splits, usual_split), splits, read)
+
+
+def _folder(
+    name: str, config: str, split: str, usual_split: str | None, has_question: HasQuestion
+) -> list[Table]:
+    """`datasets` sorts the files into splits. It would change their values, so we read them."""
+    splits = _files_by_split(name, config)
+    if usual_split == "train" and not split:
+        if all(map(is_held_out, splits)):
+            every = sorted(path for path in Path(name).rglob("*") if format_of(path) in SUFFIXES)
+            _refuse_held_out(name, [str(path.relative_to(name)) for path in every])
+        _refuse_held_out(name, splits[choose_split(name, splits, usual_split)])
+
+    def read(key: str) -> list[Table]:
+        paths = (str(Path(name, file)) for file in splits[key])
+        tables = [table for path in paths for table in _tables(path, usual_split, has_question)]
+        # As in any data set, each row has every column.
+        blank = {column: None for table in tables for _, row in table.rows for column in row}
+        return [replace(t, rows=[(at, blank | row) for at, row in t.rows]) for t in tables]
+
+    return take(name, split or choose_split(name, splits, usual_split), splits, read)
+
+
+def _files_by_split(name: str, config: str) -> dict[str, list[str]]:
+    """Relative to the folder."""
+    root = Path(name).resolve()
+    with _loading(name) as datasets:
+        # By its full path, or a folder called `json` would be taken for the JSON loader.
+        chosen = datasets.load_dataset_builder(str(root), config or None).config.data_files
+        patterns = datasets.data_files.get_data_patterns(str(root))
+        every = datasets.data_files.DataFilesDict.from_patterns(patterns, str(root))
+    splits = {}
+    for split, files in chosen.items():
+        paths = list(map(Path, files))
+        if not (root / "README.md").exists():
+            # With no card to list the files, the library keeps only the commonest format.
+            stems = {path.name.partition(".")[0] for path in paths}
+            paths += [
+                path
+                for path in map(Path, every.get(split, ()))
+                if format_of(path) in (".jsonl", ".csv", ".tsv", ".parquet")
+                and path.name.partition(".")[0] not in stems
+            ]
+        splits[str(split)] = [os.path.relpath(path, root) for path in paths]
+    return splits
+
+
+def _hub(name: str, config: str, split: str, usual_split: str | None) -> Table:
     def load(**options: Any) -> Any:
-        try:
+        with _loading(name) as datasets:
             found = datasets.load_dataset(name, config or None, split=split or None, **options)
-        except Exception as error:  # The library has no common base class for them.
-            kind = "" if Path(name).is_dir() else ", which is no file here,"
-            reason = " ".join(str(error).split()[:40])
-            raise UserError(f"cannot load {source}{kind} as a data set: {reason}") from None
-        if not isinstance(found, dict):
-            return found
-        if len(found) > 1 and usual_split not in found:
-            raise UserError(f"{name} has the splits {', '.join(found)}: name one, as {name}:SPLIT")
-        return found[usual_split if len(found) > 1 else next(iter(found))]
+        return found if split else found[choose_split(name, found, usual_split)]
 
     if (found := load()).builder_name == "csv":
+        import datasets
+
         # Again with every cell as text, now that the columns are known: 007 must not become 7.
         as_text = datasets.Features(dict.fromkeys(found.column_names, datasets.Value("string")))
         found = load(features=as_text, keep_default_na=False)
-    return _plain(found.with_format("arrow")[:])
-
-
-def _plain(table: Any) -> list[Row]:
-    """An Arrow table's rows as a JSON file would have them: dates and decimals become text."""
-    for place, field in enumerate(table.schema):
-        if field.type == "float32":  # Through text, or 0.1 would become 0.10000000149.
-            widened = table.column(place).cast("string").cast("float64")
-            table = table.set_column(place, field.name, widened)
-    return json.loads(json.dumps(table.to_pylist(), default=str))
+    return from_data_set(":".join(filter(None, (name, config, split))), found)

@@ -2,10 +2,9 @@
 
 import re
 
+from ds_latent.data.solutions import ANSWER_MARK
 from ds_latent.rewards.latex import latex_match
 from ds_latent.rewards.quantities import parse_quantity
-
-ANSWER_MARK = "###"
 
 _WRAPPED = re.compile(r"\\boxed\{(.*)\}|\$([^$]*)\$|\\\((.*)\\\)")
 _LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}")
