@@ -2,11 +2,10 @@
 
 import re
 
+from ds_latent.data.solutions import ANSWER_MARK
 from ds_latent.rewards.latex import latex_match
 from ds_latent.rewards.notation import bare, squeezed
 from ds_latent.rewards.quantities import Quantity, parse_quantity, without_typesetting
-
-ANSWER_MARK = "###"
 
 _LATEX = re.compile(r"[\\^]")
 _FORMULA = re.compile(r"[+=(\[]|[a-z]\s*[-*/]|[-*/]\s*\d*[a-z]")
