@@ -4,6 +4,8 @@ import copy
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,12 +16,14 @@ from transformers.pytorch_utils import Conv1D
 
 from ds_latent.methods.grpo.objective import ByKind, LogProbs, rollout_losses
 from ds_latent.model.decoding import Request
-from ds_latent.model.kernels.linear import pooled_gradients, tune_linear_layers
+from ds_latent.model.kernels.linear import keep_logits_in_fp32, pooled_gradients, tune_linear_layers
+from ds_latent.model.kernels.tree_cache import MOST_BRANCHES
 from ds_latent.model.noise import noise_key
 from ds_latent.model.policy import STOP
 from ds_latent.model.replay import replay
 from ds_latent.model.trajectory import Trajectory
 from ds_latent.trainer.build import recompute_layers
+from ds_latent.trainer.microbatches import cut_microbatches
 
 QUESTIONS = ["7+5", "12-3+4-9+1", "3+3-2"]
 GROUP = 5
@@ -155,6 +159,80 @@ def test_the_decode_budget_changes_nothing(bases):
     reasoner.token_budget = 1
     alone = reasoner.generate(questions, temperature=1.0)
     assert [(g.output, g.thoughts) for g in alone] == [(g.output, g.thoughts) for g in together]
+
+
+def attention_cells(action):
+    """Of each attention call: how many pairs of a query and a key it weighs."""
+    name = "scaled_dot_product_attention"
+    with patch.object(torch.nn.functional, name, wraps=getattr(torch.nn.functional, name)) as spy:
+        action()
+    return [call.args[0].shape[:3].numel() * call.args[1].shape[2] for call in spy.call_args_list]
+
+
+def test_one_questions_samples_cost_linear_work_and_bounded_memory(bases):
+    reasoner = tiny.make_reasoner(bases["gpt2"], **{"latent.max_thoughts": 1})
+    policy, limits = reasoner.policy, reasoner.spec.limits
+    reasoner.token_budget = 300
+    few, many = 2 * MOST_BRANCHES, 8 * MOST_BRANCHES
+
+    def generate(samples):
+        return reasoner.generate("7+5", explain=False, temperature=1.0, samples=samples)
+
+    small, large = (attention_cells(partial(generate, samples)) for samples in (few, many))
+    assert sum(large) < 6 * sum(small)
+    assert max(large) < 2 * max(small)
+
+    generations = generate(many)
+    trajectories = [g.trajectory for g in generations]
+    assert [trajectory.noise_key for trajectory in trajectories] == [
+        noise_key(0, 0, 0, n) for n in range(many)
+    ]
+    assert generations[-1].tokens == slow_twin(reasoner, generations[-1], 1.0).tokens
+    sampled = np.concatenate([g.trace.token_log_probs for g in generations])
+    assert_close(
+        replay(policy, limits, trajectories).token_log_probs, torch.tensor(sampled), **CLOSE
+    )
+    small, large = (
+        attention_cells(partial(replay, policy, limits, trajectories[:size]))
+        for size in (few, many)
+    )
+    assert sum(large) < 6 * sum(small)
+
+
+def test_a_large_groups_repeated_prompts_count_against_the_token_budget(bases):
+    reasoner = tiny.make_reasoner(bases["llama"])
+    trajectories, limits = [Trajectory(0, [3] * 60, 0, [4], 0)] * 100, reasoner.spec.limits
+    loads, alone = (
+        [trajectory.load(2) for trajectory in trajectories],
+        SimpleNamespace(rank=0, size=1),
+    )
+    with rows_through(reasoner.policy.lm.model.norm) as body:
+        for micro in cut_microbatches(trajectories, loads, [0] * 100, limits, alone, 200):
+            replay(
+                reasoner.policy,
+                limits,
+                [trajectories[row] for row in micro.rows],
+                torch.zeros(len(micro.rows), 32),
+            )
+    assert 100 < max(body) <= 200
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_large_logits_are_not_rounded_to_bf16(bias, rows):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(64, 500, bias=bias)
+    head.weight.data -= 1
+    plain = copy.deepcopy(head.bfloat16()).float()
+    keep_logits_in_fp32(head)
+    hidden = (2 + torch.randn(rows, 64)).bfloat16()
+    expected = plain(hidden.float())
+    assert expected.max() < -64
+    with pooled_gradients():
+        found = head(hidden)
+    assert_close(found, expected, rtol=0, atol=0.01)
+    gradients = gradients(head, found.sum())["weight"].float()
+    assert_close(gradients, gradients(plain, expected.sum())["weight"], rtol=0.01, atol=0)
 
 
 def test_long_answers_outgrow_the_cache_and_still_equal_the_reference(tmp_path):

@@ -232,11 +232,19 @@ def test_bf16_keeps_fp32_master_weights(on_ranks, recipe, models, tmp_path, stag
     assert all(torch.equal(after[key], before[key]) for key in before if key.startswith("expl"))
 
 
-def test_bf16_rounding_clips_no_ratio_at_learning_rate_0(on_ranks, recipe, bases, tmp_path):
+@pytest.mark.parametrize(
+    ("estimator", "stage"), [("pathwise", 3), ("score", 2), ("none", 1), ("mixed", 0)]
+)
+def test_bf16_rounding_moves_no_ratio(on_ranks, recipe, bases, tmp_path, estimator, stage):
     sharp = tmp_path / "sharp"
-    tiny.make_reasoner(bases["llama"], **{"model.initial_log_variance": -9}).save_pretrained(sharp)
+    tiny.make_reasoner(bases["gpt2"], **{"model.initial_log_variance": -9}).save_pretrained(sharp)
     changes = {"model.path": str(sharp), "engine.precision": "bf16", "train.lr": 0}
-    changes |= {"rl.latent_gradient": "score", "rl.updates_per_step": 2}
-    on_ranks(2, train, "rl", recipe("rl", "run", changes))
-    updated = [line for line in metrics(tmp_path / "run") if line["updates"]]
-    assert {(line["clipped_latents"], line["clipped_tokens"]) for line in updated} == {(0, 0)}
+    changes |= {"rl.latent_gradient": estimator, "rl.updates_per_step": 2, "rl.epochs": 2}
+    changes |= {"engine.zero_stage": stage, "engine.token_budget": 30, "train.steps": 1}
+    on_ranks(
+        2, train, "rl", recipe("rl", "run", changes | {"rl.clip": 1e-6, "train.batch_size": 10})
+    )
+    (line,) = metrics(tmp_path / "run")
+    assert (line["updates"], line["clipped_tokens"], line["kl_tokens"]) == (4, 0, 0)
+    assert not line["clipped_latents"]
+    assert line["grad_norm"] > 0

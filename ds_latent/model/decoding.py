@@ -1,7 +1,7 @@
 """The free-running loop: think until the stop head says so, then answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ds_latent.model.kernels.indices import integers, pack, send, take
-from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
+from ds_latent.model.kernels.tree_cache import MOST_BRANCHES, Places, TreeKVCache, trunks
 from ds_latent.model.noise import Draw, choose, latent_noise
 from ds_latent.model.policy import STOP, Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
@@ -26,6 +26,11 @@ class Request:
     prompt: list[int]
     noise_keys: list[int]
     """One for each rollout wanted."""
+
+    def trees(self) -> list["Request"]:
+        """The same rollouts, in requests that each fit one tree."""
+        starts = range(0, len(self.noise_keys), MOST_BRANCHES)
+        return [replace(self, noise_keys=self.noise_keys[i : i + MOST_BRANCHES]) for i in starts]
 
 
 class Decoded(NamedTuple):
@@ -43,7 +48,8 @@ def decode(
     temperature: float | None,
     any_rank: AnyRank = bool,
 ) -> list[Decoded]:
-    """Without a temperature, take the mean latent and the likeliest stop and token."""
+    """Each request is one tree. Without a temperature, take the mean latent and the likeliest
+    stop and token."""
     prompt_ids, prompt_lengths = pack([request.prompt for request in requests])
     keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
@@ -153,7 +159,8 @@ class _Actions:
             )
             # After a forced stop these slices reach the end and hold no trigger.
             trace = Trace(
-                latents[row, : n_latents[row] + 1],
+                # A view would keep every row's unused slots alive.
+                latents[row, : n_latents[row] + 1].copy(),
                 latent_log_probs[row, : n_latents[row] + 1],
                 stop_log_probs[row, : thoughts + 1],
                 token_log_probs[row, :length],

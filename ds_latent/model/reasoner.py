@@ -113,7 +113,8 @@ class LatentReasoner(nn.Module):
         self, requests: Sequence[Request], temperature: float | None, any_rank: AnyRank = bool
     ) -> list[Generation]:
         lm_spec, limits = self.spec.policy, self.spec.limits
-        sizes = [len(r.prompt) + len(r.noise_keys) * self.spec.rollout_length for r in requests]
+        trees = [tree for request in requests for tree in request.trees()]
+        sizes = [len(t.prompt) + len(t.noise_keys) * self.spec.rollout_length for t in trees]
         return [
             Generation(
                 output=lm_spec.decode(trajectory.tokens),
@@ -123,7 +124,7 @@ class LatentReasoner(nn.Module):
                 trace=trace,
                 latent_noise=noise,
             )
-            for part in _parts(requests, max(sizes, default=1), self.token_budget, any_rank)
+            for part in _parts(trees, max(sizes, default=1), self.token_budget, any_rank)
             for trajectory, trace, noise in decode(self.policy, limits, part, temperature, any_rank)
         ]
 

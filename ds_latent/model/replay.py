@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_latent.model.kernels.indices import integers, pack, send, spans, take
-from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
+from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, tree_numbers, trunks
 from ds_latent.model.noise import latent_noise
 from ds_latent.model.policy import Gaussian, Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
@@ -71,10 +71,12 @@ class _Batch:
         self, policy: Policy, limits: RolloutLimits, trajectories: Sequence[Trajectory]
     ) -> None:
         self.policy = policy
-        prompts = {trajectory.group: trajectory.prompt for trajectory in trajectories}
-        tree_of = {group: tree for tree, group in enumerate(prompts)}
+        trees = tree_numbers(trajectory.group for trajectory in trajectories)
+        prompts = {
+            tree: trajectory.prompt for tree, trajectory in zip(trees, trajectories, strict=True)
+        }
         self.cache = TreeKVCache(policy.lm, len(prompts))
-        self.tree = integers(tree_of[trajectory.group] for trajectory in trajectories)
+        self.tree = integers(trees)
         self.keys = integers(trajectory.noise_key for trajectory in trajectories)
 
         self.prompt_ids, prompt_lengths = pack(list(prompts.values()))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ds_latent.common.balance import Load, cut, split
 from ds_latent.distributed.world import World
+from ds_latent.model.kernels.tree_cache import tree_numbers
 from ds_latent.model.settings import RolloutLimits
 from ds_latent.model.trajectory import Trajectory
 
@@ -29,10 +30,11 @@ def cut_microbatches(
 ) -> list[MicroBatch]:
     """This rank's micro-batches. The arguments cover all ranks, so none has to ask the others."""
     shares = [[row for row, r in enumerate(ranks) if r == rank] for rank in range(world.size)]
-    count = max(len(cut([loads[row] for row in share], budget)) for share in shares)
+    held = [_by_tree([loads[row] for row in share]) for share in shares]
+    count = max(len(cut(own, budget)) for own in held)
     parts = [
-        [[share[i] for i in run] for run in split([loads[row] for row in share], count)]
-        for share in shares
+        [[share[i] for i in run] for run in split(own, count)]
+        for share, own in zip(shares, held, strict=True)
     ]
     batches = []
     for together in zip(*parts, strict=True):
@@ -43,3 +45,9 @@ def cut_microbatches(
         lags = depths[world.rank] < max(depths)
         batches.append(MicroBatch(together[world.rank], filler if lags else None))
     return batches
+
+
+def _by_tree(loads: Sequence[Load]) -> list[Load]:
+    """A large group pays for its prompt once in each of its trees."""
+    trees = tree_numbers(load.group for load in loads)
+    return [load._replace(group=tree) for load, tree in zip(loads, trees, strict=True)]

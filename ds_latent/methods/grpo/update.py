@@ -41,7 +41,8 @@ class _Term:
 
     estimator: str
     gains: ByKind
-    old: LogProbs
+    old: LogProbs | None
+    """Under the weights that sampled. None until a replay on those weights gives them."""
 
 
 @dataclass
@@ -72,8 +73,8 @@ class Updater:
         with self.watch.phase("update"):
             updates = [self._passes(batch) for batch in batches if batch.rollouts]
             everything = [micro for passes in updates for micro in passes]
-            if run.start.precision == "bf16":
-                self._rescore(everything)
+            # The first update runs on the weights that sampled, so its own pass will do.
+            self._score_before_updates([micro for passes in updates[1:] for micro in passes])
             if run.reference_engine:
                 run.reference_engine.infer(lambda _: self._ask_start(everything))
         for passes in updates * self.config.epochs:
@@ -105,7 +106,7 @@ class Updater:
             traces.append(Trace.blank(micro.filler, self.limits, self.policy.width))
             numbers.append((0.0, 0.0, 0.0, 0.0))
         device = self.run.world.device
-        latents, *old = (
+        latents, *decoded = (
             torch.from_numpy(np.concatenate(parts)).to(device)
             for parts in zip(*filter(None, traces), strict=True)
         )
@@ -113,8 +114,11 @@ class Updater:
         shares: dict[str, Tensor] = {self.config.latent_gradient: advantage}
         if "mixed" in shares:
             shares = {"pathwise": advantage - from_thoughts, "score": from_thoughts}
+        # Below fp32, decoding and replay round so differently that it would pass for a change
+        # of policy. The same pass on the same shapes rounds the same way.
+        old = LogProbs(*decoded) if self.run.start.precision == "fp32" else None
         terms = [
-            _Term(estimator, ByKind(*(share * weight for weight in weights)), LogProbs(*old))
+            _Term(estimator, ByKind(*(share * weight for weight in weights)), old)
             for estimator, share in shares.items()
         ]
         return _Pass(trajectories, latents, ByKind(*weights), terms)
@@ -123,17 +127,15 @@ class Updater:
         fixed = None if estimator == "pathwise" else micro.latents
         return replay(policy, self.limits, micro.trajectories, fixed, self.config.temperature)
 
-    def _rescore(self, micros: list[_Pass]) -> None:
-        """In bf16, decoding and replay round differently, and a density summed over the width
-        makes a large ratio of that. The same pass on the same shapes rounds the same way."""
-        scored = [(m, term) for m in micros for term in m.terms if term.estimator == "score"]
+    def _score_before_updates(self, micros: list[_Pass]) -> None:
+        unscored = [(micro, term) for micro in micros for term in micro.terms if term.old is None]
 
-        def rescore(_: object) -> None:
-            for micro, term in scored:
-                term.old = LogProbs.of(self._replay(self.policy, micro, "score"))
+        def score(_: object) -> None:
+            for micro, term in unscored:
+                term.old = LogProbs.of(self._replay(self.policy, micro, term.estimator))
 
-        if scored:
-            self.run.engine.infer(rescore)
+        if unscored:
+            self.run.engine.infer(score)
 
     def _ask_start(self, micros: list[_Pass]) -> None:
         assert self.run.reference
@@ -145,6 +147,8 @@ class Updater:
         losses, replays = [], {}
         for term in micro.terms:
             result = replays[term.estimator] = self._replay(self.policy, micro, term.estimator)
+            if term.old is None:
+                term.old = LogProbs(*(part.detach() for part in LogProbs.of(result)))
             are_actions = term.estimator == "score"
             tokens, latents = rollout_losses(result, term.old, term.gains, bounds, are_actions)
             self.surrogates += torch.stack([*tokens, *latents]).detach().view_as(self.surrogates)

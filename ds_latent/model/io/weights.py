@@ -14,7 +14,7 @@ from ds_latent.common.errors import UserError, first_line
 from ds_latent.config.schema import ModelConfig
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
-from ds_latent.model.kernels.linear import tune_linear_layers
+from ds_latent.model.kernels.linear import keep_logits_in_fp32, tune_linear_layers
 from ds_latent.model.kernels.tree_cache import computes_own_logits
 from ds_latent.model.policy import LatentHead, Policy
 from ds_latent.model.spec import ModelSpec, loading
@@ -66,6 +66,7 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
         if isinstance(module, NewGELUActivation):  # Spelt out in eight kernels.
             lm.set_submodule(name, nn.GELU(approximate="tanh"))
     tune_linear_layers(lm)
+    keep_logits_in_fp32(lm.get_output_embeddings())
     return lm
 
 

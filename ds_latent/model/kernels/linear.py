@@ -25,6 +25,11 @@ def tune_linear_layers(model: nn.Module) -> None:
             layer.forward = partial(_forward, layer)
 
 
+def keep_logits_in_fp32(head: nn.Module) -> None:
+    """GPT-2's logits lie near -100, where bf16 has steps of 0.5: a factor of 1.6 in probability."""
+    head.forward = partial(_fp32_forward, head)
+
+
 @contextmanager
 def pooled_gradients() -> Iterator[None]:
     """A layer called in here gets its weight's gradient from one product over all its calls.
@@ -55,6 +60,19 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
     if pool := open_pool(layer):
         return _Call.apply(inputs, *pool, layer)
     return type(layer).forward(layer, inputs)
+
+
+def _fp32_forward(layer: Any, inputs: Tensor) -> Tensor:
+    rounded = _forward(layer, inputs)
+    if rounded.dtype == torch.float32:
+        return rounded
+    with torch.no_grad():
+        # addmm subtracts in fp32 before it rounds, so this is what the first product lost.
+        # It costs less than a copy of the weight in fp32.
+        lost = torch.addmm(_rows(rounded), _rows(inputs), _matrix(layer).T, beta=-1)
+        if layer.bias is not None:
+            lost += layer.bias
+    return rounded.float().add_(lost.view_as(rounded))
 
 
 def _matrix(layer: Any) -> Tensor:

@@ -4,6 +4,8 @@ The model sees one flat run of positions with no padding, so its linear layers c
 once and nothing for a finished row.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,8 @@ from transformers import PreTrainedModel
 from ds_latent.model.kernels.attention import PADDING, TRUNK, Cache, Grid, TreeCall
 from ds_latent.model.kernels.indices import integers, send, spans, take
 
+MOST_BRANCHES = 16
+"""Attention costs the square of a tree's size, so a larger group gets more trees."""
 _SPARE_CALLS = 8
 _MOST_SLOTS_SPARED = 8
 
@@ -32,6 +36,17 @@ class Places(NamedTuple):
 def trunks(lengths: Tensor, first_position: int = 0) -> Places:
     tree, offset = spans(lengths)
     return Places(tree, torch.full_like(tree, TRUNK), offset + first_position)
+
+
+def tree_numbers(groups: Iterable[int]) -> list[int]:
+    """Each row's tree, from its group. Trees are numbered as they first appear."""
+    seen: Counter[int] = Counter()
+    trees: dict[tuple[int, int], int] = {}
+    numbers = []
+    for group in groups:
+        numbers.append(trees.setdefault((group, seen[group] // MOST_BRANCHES), len(trees)))
+        seen[group] += 1
+    return numbers
 
 
 class TreeKVCache:
