@@ -3,16 +3,15 @@
 Measuring tokenises all the data, so the result is cached.
 """
 
-import hashlib
-import json
+import math
 from collections.abc import Sequence
-from contextlib import suppress
 
-from ds_latent.common import files
-from ds_latent.common.environment import cache_folder
+from ds_latent.common.errors import UserError
 from ds_latent.data.problems import Problem
-from ds_latent.methods.examples import text_after_thoughts
+from ds_latent.methods.examples import divide_steps, text_after_thoughts
+from ds_latent.model.explainer import FIRST_POSITION
 from ds_latent.model.spec import ModelSpec
+from ds_latent.trainer.cache import cached
 from ds_latent.trainer.inputs import Inputs
 
 _ROWS_AT_ONCE = 4096
@@ -22,6 +21,7 @@ def check_lengths(inputs: Inputs, spec: ModelSpec) -> None:
     """`spec` is at the last stage that the run reaches."""
     spec.check_fit([p.origin for p in inputs.train], training_lengths(inputs, spec))
     spec.check_questions([p.origin for p in inputs.val], [p.question for p in inputs.val])
+    _check_explanations(inputs, spec)
 
 
 def training_lengths(inputs: Inputs, spec: ModelSpec) -> list[int]:
@@ -29,20 +29,9 @@ def training_lengths(inputs: Inputs, spec: ModelSpec) -> list[int]:
     settings = spec.settings
     worked = inputs.command == "sft"
     has_steps = worked and settings.max_thoughts > 0
-    tokenizer = spec.policy.tokenizer
-    recipe = [inputs.fingerprints["data.train"], worked, settings.template, settings.is_chat]
-    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    recipe += [has_steps, type(tokenizer).__name__, rules]
-    name = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
-    cache = cache_folder() / f"{name}.json"
-    try:
-        counts = json.loads(cache.read_bytes())
-    except (OSError, ValueError):
-        counts = _count_tokens(inputs.train, spec, worked, has_steps)
-        # A read-only home only costs time.
-        with suppress(OSError):
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            files.write_text(cache, json.dumps(counts))
+    recipe = [inputs.fingerprints["data.train"], worked, has_steps, spec.policy.rules]
+    recipe += [settings.template, settings.is_chat, settings.wraps_prompt]
+    counts = cached(recipe, lambda: _count_tokens(inputs.train, spec, worked, has_steps))
     after = settings.per_thought * settings.stage if worked else spec.rollout_length
     return [count + after for count in counts]
 
@@ -60,3 +49,23 @@ def _count_tokens(
             lengths = [n + len(ids) for n, ids in zip(lengths, targets, strict=True)]
         counts += lengths
     return counts
+
+
+def _check_explanations(inputs: Inputs, spec: ModelSpec) -> None:
+    """The explainer may have fewer positions than the policy."""
+    lm_spec, settings = spec.explainer, spec.settings
+    if not (inputs.needs_explainer and lm_spec and lm_spec.context):
+        return
+    # Its last token is written and never read.
+    room = lm_spec.context - FIRST_POSITION - settings.per_thought + 1
+    if settings.max_explanation_tokens > room:
+        raise UserError(f"prompt.max_explanation_tokens: the explainer has room for {room} tokens")
+    if inputs.command != "sft" or lm_spec.context >= (spec.policy.context or math.inf):
+        return
+    for problem in inputs.train:
+        thoughts, _ = divide_steps(problem.steps or (), settings)
+        if (longest := max(map(len, lm_spec.encode_targets(thoughts)), default=0)) > room:
+            raise UserError(
+                f"{problem.origin}: a thought stands for {longest} tokens, and the explainer has "
+                f"room for {room}. Shorten or remove it."
+            )

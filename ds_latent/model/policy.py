@@ -107,8 +107,14 @@ def embed(lm: PreTrainedModel, tokens: Tensor) -> Tensor:
     return table(send(tokens, lm.device))
 
 
-def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+def logits_of(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
     logits = lm.get_output_embeddings()(hidden).float()
+    cap = getattr(lm.config, "final_logit_softcapping", None)
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+    logits = logits_of(lm, hidden)
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 

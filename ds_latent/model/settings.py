@@ -17,6 +17,9 @@ class ModelSettings:
     template: str = "{question}\n"
     is_chat: bool = False
     """The template is a rendered chat template, which brings its own special tokens."""
+    wraps_prompt: bool = True
+    """The tokenizer adds all its special tokens to a prompt, be it an EOS or a second BOS, as in
+    the published code and in folders without this field. Otherwise it gets one BOS at most."""
     max_answer_tokens: PositiveInt = 128
     max_explanation_tokens: PositiveInt = 16
     heads: bool = True

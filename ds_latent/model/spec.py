@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from ds_latent.common.errors import UserError, first_line
 from ds_latent.common.files import short_name
 from ds_latent.config.schema import CHAT, Config
+from ds_latent.model.architecture import rope_switch, text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.settings import ModelSettings, RolloutLimits
 from ds_latent.model.text import END_LATENT, LATENT_TOKENS, LMSpec
@@ -42,7 +43,7 @@ class ModelSpec:
         return replace(self, settings=replace(self.settings, stage=stage))
 
     def prompts(self, questions: Sequence[str]) -> list[list[int]]:
-        return self.policy.encode_prompts(questions, self.settings.template, self.settings.is_chat)
+        return self.policy.encode_prompts(questions, self.settings)
 
     def check_questions(self, origins: Sequence[str], questions: Sequence[str]) -> None:
         self.check_fit(origins, [len(ids) + self.rollout_length for ids in self.prompts(questions)])
@@ -53,9 +54,10 @@ class ModelSpec:
         long = [(o, n) for o, n in zip(origins, lengths, strict=True) if limit and n > limit]
         if long:
             others = f" So do {len(long) - 1} more." if len(long) > 1 else ""
+            why = " before its LongRoPE switches" * (limit == rope_switch(self.policy.config))
             raise UserError(
                 f"{long[0][0]}: needs {long[0][1]} positions with its thoughts and answer, and the "
-                f"model has {limit}.{others} Shorten or remove it, or lower "
+                f"model has {limit}{why}.{others} Shorten or remove it, or lower "
                 f"prompt.max_answer_tokens ({self.settings.max_answer_tokens})."
             )
 
@@ -77,7 +79,7 @@ class ModelSpec:
         lm_spec.tokenizer.add_tokens(LATENT_TOKENS, special_tokens=True)
         # Some models have spare rows already.
         lm_spec.config.vocab_size = max(lm_spec.config.vocab_size, len(lm_spec.tokenizer))
-        settings = ModelSettings(base_model=short_name(policy))
+        settings = ModelSettings(base_model=short_name(policy), wraps_prompt=False)
         return ModelSpec(settings, lm_spec, read_lm_spec(explainer) if explainer else None)
 
     def configured(self, config: Config) -> "ModelSpec":
@@ -88,6 +90,8 @@ class ModelSpec:
             given["is_chat"] = given["template"] == CHAT
         if given.get("is_chat"):
             given["template"] = self.policy.render_chat(config.prompt.system)
+        if given.get("template", self.settings.template) != self.settings.template:
+            given["wraps_prompt"] = False
         settings = replace(self.settings, **given)
         return replace(self, settings=settings).at_stage(min(settings.stage, settings.max_thoughts))
 
@@ -95,14 +99,17 @@ class ModelSpec:
 def read_lm_spec(source: str | Path) -> LMSpec:
     source = locate(source)
     with loading(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        whole = AutoConfig.from_pretrained(source, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    config = text_config(whole)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(config, "vocab_size"):
+        raise UserError(f"{source} ({whole.model_type}) holds no causal language model")
     # Our weights are stored in fp32, and plain transformers loads the type that the config names.
     config.dtype = "float32"
     try:
         generation = GenerationConfig.from_pretrained(source)
     except OSError:  # The file is optional.
-        generation = GenerationConfig.from_model_config(config)
+        generation = GenerationConfig.from_model_config(whole)
     return LMSpec(tokenizer, config, generation)
 
 

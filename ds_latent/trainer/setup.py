@@ -15,6 +15,7 @@ from ds_latent.runs.checkpoints import Checkpoint
 from ds_latent.runs.resume import differences, experiment
 from ds_latent.trainer.inputs import Inputs
 from ds_latent.trainer.schedules import Plan, plan_curriculum, target_step
+from ds_latent.trainer.spelling import check_spelling
 
 # Settings from the model, the machine or the first start, with the value that leaves them open.
 _INHERITED = {
@@ -92,6 +93,7 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
                 "rl.latent_gradient pathwise or none, and no rl.kl_weight"
             )
         plan = Plan(horizon, settings.stage if is_trained else settings.max_thoughts, [])
+    check_spelling(inputs, spec)
     check_lengths(inputs, spec.at_stage(plan.stage(horizon)))
     settings = replace(
         settings, hold_outs={inputs.whole_fingerprint: inputs.cut} | settings.hold_outs

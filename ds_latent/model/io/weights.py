@@ -6,16 +6,23 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
-from ds_latent.common.errors import UserError, first_line
+from ds_latent.common.errors import UserError
 from ds_latent.config.schema import ModelConfig
+from ds_latent.model.admission import objection
+from ds_latent.model.architecture import text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.linear import keep_logits_in_fp32, tune_linear_layers
-from ds_latent.model.kernels.tree_cache import computes_own_logits
 from ds_latent.model.policy import LatentHead, Policy
 from ds_latent.model.spec import ModelSpec, loading
 from ds_latent.model.text import LATENT_TOKENS, LMSpec
@@ -25,36 +32,57 @@ LM_PREFIX = "lm."
 
 
 def load_lm(source: str | Path) -> PreTrainedModel:
+    """In fp32. Of a multimodal model, the language model alone."""
     with loading(source):
-        lm, report = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(locate(source), trust_remote_code=False)
+        is_nested = text_config(config) is not config
+        kind = AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
+        lm, report = kind.from_pretrained(
             locate(source),
             dtype=torch.float32,
-            attn_implementation=ATTENTION,
+            attn_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,
         )
-    if report["missing_keys"]:
-        raise UserError(f"{source} lacks the weight {min(report['missing_keys'])}")
-    try:
-        complaint = None if computes_own_logits(lm) else "its logits differ from its own forward's"
-    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
-        complaint = first_line(error)
-    if complaint:
+        if report["missing_keys"]:
+            raise UserError(f"{source} lacks the weight {min(report['missing_keys'])}")
+        lm = _language_model_of(lm) if is_nested else lm
+    if cause := objection(lm):
         raise UserError(
-            f"{source} ({lm.config.model_type}) cannot run on ds-latent's attention: {complaint}. "
-            "Supported are models with plain softmax attention and a linear output head."
+            f"{source} ({config.model_type}) cannot run on ds-latent's attention: {cause}. "
+            "Supported are models with softmax attention in every layer and a linear output head."
         )
+    lm.config._attn_implementation = ATTENTION
     return _tuned(lm)
 
 
+def _language_model_of(multimodal: PreTrainedModel) -> PreTrainedModel:
+    lm = _unfilled(text_config(multimodal.config))
+    lm.base_model.load_state_dict(multimodal.get_decoder().state_dict(), assign=True)
+    head = multimodal.get_output_embeddings().state_dict()
+    lm.get_output_embeddings().load_state_dict(head, assign=True)
+    lm.tie_weights()
+    return lm
+
+
 def blank_lm(lm_spec: LMSpec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """Its pages are never touched, so it takes no memory until weights arrive."""
+    """Its pages are never touched, so it takes no memory until weights arrive.
+
+    Only the weights are of `dtype`. Buffers are those of a loaded model, as on rank 0.
+    """
+    lm = _unfilled(lm_spec.config)
+    for weight in lm.parameters():
+        weight.data = torch.empty_like(weight, dtype=dtype)
+    return _tuned(lm)
+
+
+def _unfilled(config: PreTrainedConfig) -> PreTrainedModel:
     with no_init_weights():
         lm = AutoModelForCausalLM.from_config(
-            copy.deepcopy(lm_spec.config), dtype=dtype, attn_implementation=ATTENTION
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation=ATTENTION
         )
     lm.tie_weights()
-    return _tuned(lm).eval()
+    return lm.eval()
 
 
 def _tuned(lm: PreTrainedModel) -> PreTrainedModel:

@@ -11,9 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ds_latent.model.architecture import window_of
+
 ATTENTION = "ds_latent_trees"
 TRUNK = -1
 PADDING = -2
+# Arguments by which an architecture changes its attention in ways that trees do not follow.
+_UNSUPPORTED = ("position_bias", "sinks", "indices", "block_indices")
 
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]
 """For each attention layer, keys and values of shape [trees, heads, columns, head width]."""
@@ -54,24 +58,20 @@ class TreeCall:
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
     ) -> Tensor:
+        if given := [name for name in _UNSUPPORTED if options.get(name) is not None]:
+            raise NotImplementedError(f"its attention takes {given[0]}")
         old_keys, old_values = self.past.get(layer, (None, None))
         keys, values = self.present[layer] = self._add(old_keys, key), self._add(old_values, value)
         (trees, end), (_, heads, count, width) = self.keys.branch.shape, query.shape
         if end < self.room:
             keys, values = keys.narrow(2, 0, end), values.narrow(2, 0, end)
-        kind = heads, key.shape[1], options.get("sliding_window")
+        kind = heads, key.shape[1], _window(layer, options)
         if kind not in self.plans:
             self.plans[kind] = self._plan(*kind, query.dtype)
         plan = self.plans[kind]
         # Heads that share keys become further queries of one head, so no key is repeated.
-        mixed = nn.functional.scaled_dot_product_attention(
-            _select(query, plan.query_rows).view(trees, key.shape[1], -1, width),
-            keys,
-            values,
-            plan.mask,
-            options.get("dropout", 0.0),
-            scale=options.get("scaling"),
-        )
+        queries = _select(query, plan.query_rows).view(trees, key.shape[1], -1, width)
+        mixed = _mix(queries, keys, values, plan.mask, options)
         return _select(mixed, plan.output_rows).view(1, count, heads, -1)
 
     def _add(self, cache: Tensor | None, states: Tensor) -> Tensor:
@@ -103,6 +103,35 @@ class TreeCall:
         # No row may be empty, and none may see a cell that a later call fills.
         visible[:, :, 0] |= self.queries.branch == PADDING
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _window(layer: Any, options: dict[str, Any]) -> int | None:
+    """Some architectures put it in their mask alone."""
+    if "sliding_window" in options or not hasattr(layer, "config"):
+        return options.get("sliding_window")
+    return window_of(layer.config, getattr(layer, "layer_idx", 0))
+
+
+def _mix(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """Softmax attention on [trees, shared heads, rows, head width]."""
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    cap, sinks = options.get("softcap"), options.get("s_aux")
+    if cap is None and sinks is None:
+        return nn.functional.scaled_dot_product_attention(
+            queries, keys, values, mask, dropout, scale=scale
+        )
+    # No fused kernel caps its scores or has sinks.
+    scores = (queries @ keys.mT).float() * (scale or queries.shape[3] ** -0.5)
+    scores = ((scores / cap).tanh() * cap if cap else scores) + mask
+    if sinks is not None:
+        # A head's sink is one more score, whose share of the attention goes nowhere.
+        trees, shared, rows, _ = scores.shape
+        column = sinks.float().repeat_interleave(shared * rows // len(sinks))
+        scores = torch.cat([scores, column.view(shared, rows, 1).expand(trees, -1, -1, -1)], 3)
+    shares = scores.softmax(3)[..., : keys.shape[2]].to(values.dtype)
+    return nn.functional.dropout(shares, dropout) @ values
 
 
 def _select(states: Tensor, rows: Tensor) -> Tensor:

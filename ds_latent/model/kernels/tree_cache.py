@@ -62,6 +62,11 @@ class TreeKVCache:
         self._room = 0
         self._cache: Cache = {}
 
+    @property
+    def layers(self) -> int:
+        """How many attention layers have keys here."""
+        return len(self._cache)
+
     def extend(self, inputs: Tensor, places: Places) -> Tensor:
         """The last hidden states of `inputs`, which are [positions, width] in any order."""
         if not len(inputs):
@@ -118,17 +123,3 @@ def _placed(grid: Grid, tree: Tensor, cell: Tensor, places: Places) -> Grid:
     branch, position = (nn.functional.pad(cells, (0, more), value=PADDING) for cells in grid)
     branch[tree, cell], position[tree, cell] = places.branch, places.position
     return Grid(branch, position)
-
-
-@torch.no_grad()
-def computes_own_logits(lm: PreTrainedModel) -> bool:
-    """Whether two branches of a tree get the logits that the model's own forward gives them."""
-    rows = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=lm.device)
-    expected = lm(input_ids=rows, use_cache=False).logits[:, -1]
-    cache, embed = TreeKVCache(lm, 1), lm.get_input_embeddings()
-    cache.extend(embed(rows[0, :2]), trunks(integers([2])))
-    for position in (2, 3):
-        places = Places(*torch.tensor([[0, 0], [0, 1], [position, position]]))
-        hidden = cache.extend(embed(rows[:, position]), places)
-    error = (lm.get_output_embeddings()(hidden) - expected).abs().max()
-    return bool(error <= 1e-3 * expected.abs().max())

@@ -1,0 +1,98 @@
+"""Refuse a tokenizer that cannot write what the run will teach or reward."""
+
+import reprlib
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ds_latent.common.errors import UserError
+from ds_latent.data.problems import Problem
+from ds_latent.methods.examples import text_after_thoughts
+from ds_latent.model.spec import ModelSpec
+from ds_latent.model.text import LMSpec
+from ds_latent.rewards.answers import ANSWER_MARK, answers_match, extract_answer
+from ds_latent.trainer.cache import cached
+from ds_latent.trainer.inputs import Inputs
+
+_ROWS_AT_ONCE = 1024
+_STEP_MARKS = ("<<", ">>")
+
+
+class _Spelling(NamedTuple):
+    problem: Problem
+    text: str
+    written: str
+    """`text`, encoded and decoded."""
+
+
+def check_spelling(inputs: Inputs, spec: ModelSpec) -> None:
+    policy, explainer, reward = spec.policy, spec.explainer, inputs.config.reward
+    if inputs.command == "sft" or reward.accuracy or reward.format:
+        (written,) = policy.respell([text_after_thoughts((), "1")])
+        if written.count(ANSWER_MARK) != 1:
+            raise UserError(
+                f"the model's tokenizer cannot spell {ANSWER_MARK}, which comes before every "
+                f"answer: it writes {written!r}. Add the token, or choose another model."
+            )
+    if inputs.command == "sft":
+        has_steps = spec.settings.max_thoughts > 0
+        recipe = ["spelling", inputs.fingerprints["data.train"], has_steps, policy.rules]
+        recipe += [explainer and explainer.rules]
+        cached(recipe, lambda: _check_worked(inputs.train, spec, has_steps))
+    elif reward.accuracy and not reward.matcher:
+        # RL teaches no answer as it is written, and learns from any that it can reach.
+        answers = _spell(policy, inputs.train, _answer)
+        if not _keeps_answer(first := next(answers)) and not any(map(_keeps_answer, answers)):
+            raise _refusal(first, "model", "any answer")
+
+
+def _check_worked(problems: Sequence[Problem], spec: ModelSpec, has_steps: bool) -> None:
+    for spelling in _spell(spec.policy, problems, _answer):
+        if not _keeps_answer(spelling):
+            raise _refusal(spelling, "model", "the answer")
+    writers = {"model": spec.policy} if has_steps else {}
+    if writers and spec.explainer:
+        writers["explainer"] = spec.explainer
+    for name, lm_spec in writers.items():
+        for spelling in _spell(lm_spec, problems, lambda problem: "\n".join(problem.steps or ())):
+            if not _keeps_steps(spelling):
+                raise _refusal(spelling, name, "the steps")
+
+
+def _spell(
+    lm_spec: LMSpec, problems: Sequence[Problem], text_of: Callable[[Problem], str]
+) -> Iterator[_Spelling]:
+    for start in range(0, len(problems), _ROWS_AT_ONCE):
+        part = problems[start : start + _ROWS_AT_ONCE]
+        texts = [text_of(problem) for problem in part]
+        yield from map(_Spelling, part, texts, lm_spec.respell(texts))
+
+
+def _answer(problem: Problem) -> str:
+    return text_after_thoughts((), problem.answer)
+
+
+def _keeps_answer(spelling: _Spelling) -> bool:
+    problem, text, written = spelling
+    return written == text or answers_match(problem.answer or "", extract_answer(written))
+
+
+def _keeps_steps(spelling: _Spelling) -> bool:
+    """Spacing, case and Unicode's compatibility forms may change, but not within a mark."""
+    _, text, written = spelling
+    keeps_marks = all(written.count(mark) >= text.count(mark) for mark in _STEP_MARKS)
+    return written == text or (keeps_marks and _letters(written) == _letters(text))
+
+
+def _letters(text: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _refusal(spelling: _Spelling, writer: str, what: str) -> UserError:
+    short = reprlib.Repr()
+    short.maxstring = 120
+    return UserError(
+        f"{spelling.problem.origin}: the {writer}'s tokenizer cannot spell {what}: it turns "
+        f"{short.repr(spelling.text)} into {short.repr(spelling.written)}. Change the data, or "
+        "choose another model."
+    )
