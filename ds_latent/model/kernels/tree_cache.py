@@ -4,6 +4,8 @@ The model sees one flat run of positions with no padding, so its linear layers c
 once and nothing for a finished row.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,8 @@ from transformers import PreTrainedModel
 from ds_latent.model.kernels.attention import PADDING, TRUNK, Cache, Grid, TreeCall
 from ds_latent.model.kernels.indices import integers, send, spans, take
 
+MOST_BRANCHES = 16
+"""Attention costs the square of a tree's size, so a larger group gets more trees."""
 _SPARE_CALLS = 8
 _MOST_SLOTS_SPARED = 8
 
@@ -34,6 +38,17 @@ def trunks(lengths: Tensor, first_position: int = 0) -> Places:
     return Places(tree, torch.full_like(tree, TRUNK), offset + first_position)
 
 
+def tree_numbers(groups: Iterable[int]) -> list[int]:
+    """Each row's tree, from its group. Trees are numbered as they first appear."""
+    seen: Counter[int] = Counter()
+    trees: dict[tuple[int, int], int] = {}
+    numbers = []
+    for group in groups:
+        numbers.append(trees.setdefault((group, seen[group] // MOST_BRANCHES), len(trees)))
+        seen[group] += 1
+    return numbers
+
+
 class TreeKVCache:
     """A key-value cache of trees that grow by `extend`, whose first call must start them all.
 
@@ -46,6 +61,11 @@ class TreeKVCache:
         self._keys = _empty_grid(trees)
         self._room = 0
         self._cache: Cache = {}
+
+    @property
+    def layers(self) -> int:
+        """How many attention layers have keys here."""
+        return len(self._cache)
 
     def extend(self, inputs: Tensor, places: Places) -> Tensor:
         """The last hidden states of `inputs`, which are [positions, width] in any order."""
@@ -103,17 +123,3 @@ def _placed(grid: Grid, tree: Tensor, cell: Tensor, places: Places) -> Grid:
     branch, position = (nn.functional.pad(cells, (0, more), value=PADDING) for cells in grid)
     branch[tree, cell], position[tree, cell] = places.branch, places.position
     return Grid(branch, position)
-
-
-@torch.no_grad()
-def computes_own_logits(lm: PreTrainedModel) -> bool:
-    """Whether two branches of a tree get the logits that the model's own forward gives them."""
-    rows = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=lm.device)
-    expected = lm(input_ids=rows, use_cache=False).logits[:, -1]
-    cache, embed = TreeKVCache(lm, 1), lm.get_input_embeddings()
-    cache.extend(embed(rows[0, :2]), trunks(integers([2])))
-    for position in (2, 3):
-        places = Places(*torch.tensor([[0, 0], [0, 1], [position, position]]))
-        hidden = cache.extend(embed(rows[:, position]), places)
-    error = (lm.get_output_embeddings()(hidden) - expected).abs().max()
-    return bool(error <= 1e-3 * expected.abs().max())
