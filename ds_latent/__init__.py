@@ -1,17 +1,36 @@
-"""Train language models that reason in continuous latent vectors."""
+"""Train language models that reason in continuous latent vectors.
 
+`train` and `evaluate` run what the commands run, `LatentReasoner` is a trained model, and
+`ds_latent.parts` has what a new method is built from.
+"""
+
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from ds_latent.model.reasoner import LatentReasoner
+from ds_latent.common.errors import Interrupted, UserError
 
-__all__ = ["LatentReasoner"]
+if TYPE_CHECKING:
+    from ds_latent.api.evaluation import evaluate
+    from ds_latent.api.training import train
+    from ds_latent.model.reasoner import LatentReasoner
+    from ds_latent.trainer.callbacks import Callback
+
+__all__ = ["Callback", "Interrupted", "LatentReasoner", "UserError", "evaluate", "train"]
+
+# Imported on demand, so that `--help` does not wait for torch.
+_HOMES = {
+    "train": "api.training",
+    "evaluate": "api.evaluation",
+    "LatentReasoner": "model.reasoner",
+    "Callback": "trainer.callbacks",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on demand, so that `--help` does not wait for torch.
-    if name == "LatentReasoner":
-        from ds_latent.model.reasoner import LatentReasoner
-
-        return LatentReasoner
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

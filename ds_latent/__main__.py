@@ -1,5 +1,3 @@
-import sys
+from ds_latent.cli import run
 
-from ds_latent.cli import main
-
-sys.exit(main())
+run()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from ds_latent.trainer.setup import fresh_start
 from support import reference, tiny
 from support.runs import lines, metrics, train
 
@@ -10,7 +11,6 @@ from ds_latent.common.errors import SharedError
 from ds_latent.config.loading import load_config
 from ds_latent.trainer.build import starting_reasoner
 from ds_latent.trainer.inputs import read_inputs
-from ds_latent.trainer.setup import fresh_start
 
 ROWS = [
     {"question": "2+1+1", "steps": ["<<2+1=3>>", "<<3+1=4>>"], "answer": "4"},

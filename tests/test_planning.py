@@ -3,13 +3,13 @@
 from itertools import combinations_with_replacement, pairwise
 
 import pytest
+from ds_latent.methods.examples import divide_steps
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_latent.common.balance import Load, balance, cut, rank_loads, split, total
 from ds_latent.config.schema import SftConfig, TrainConfig
 from ds_latent.data.schedule import Schedule
-from ds_latent.methods.examples import divide_steps
 from ds_latent.model.settings import ModelSettings
 from ds_latent.trainer.schedules import Plan, plan_curriculum, target_step
 

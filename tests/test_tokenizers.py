@@ -4,6 +4,7 @@ import json
 import string
 
 import pytest
+from ds_latent.trainer.setup import fresh_start
 from support import tiny
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import LlamaConfig, PreTrainedTokenizerFast
@@ -13,7 +14,6 @@ from ds_latent.common.errors import UserError
 from ds_latent.config.loading import load_config
 from ds_latent.tasks.tiny_models import word_tokenizer
 from ds_latent.trainer.inputs import read_inputs
-from ds_latent.trainer.setup import fresh_start
 
 ROW = {"question": "7+5", "steps": ["<<7+5=12>>"], "answer": "12"}
 TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}"

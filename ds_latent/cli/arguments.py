@@ -1,64 +1,31 @@
-"""The command line. Nothing here imports torch, so that --help and bad settings answer at once."""
+"""The commands and their options. Nothing here imports torch, so that --help answers at once."""
 
 import argparse
-import os
-import signal
-import sys
-import time
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ds_latent.cli import commands
-from ds_latent.common.environment import library_defaults
-from ds_latent.common.errors import (
-    EXIT_FAILED,
-    EXIT_REFUSED,
-    UserError,
-    complain,
-    describe_os_error,
-)
-from ds_latent.config.loading import unknown_setting
+from ds_latent.config.loading import SOURCES, unknown_setting
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, TRAIN_DEFAULTS
-from ds_latent.distributed.launchers import rank_hint
-
-_SECONDS_FOR_RANK_0 = 3
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    # The deepspeed launcher puts --local_rank first; the environment says the same.
-    words = [
-        w for w in (sys.argv[1:] if argv is None else argv) if not w.startswith("--local_rank=")
-    ]
-    try:
-        parser = build_parser()
-        arguments, unknown = parser.parse_known_args(words)
-        if unknown and "takes_settings" in arguments and unknown[0].startswith("--"):
-            raise unknown_setting(unknown[0][2:].partition("=")[0])
-        if unknown:
-            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-        arguments.words = words
-        os.environ.update(library_defaults())
-        return arguments.run(arguments)
-    except UserError as error:
-        if rank_hint() > 0:
-            # Rank 0 most likely has the same to say, and then the launcher ends this process.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            time.sleep(_SECONDS_FOR_RANK_0)
-        complain(error)
-        return EXIT_REFUSED
-    except OSError as error:
-        complain(describe_os_error(error))
-        return EXIT_FAILED
-    except KeyboardInterrupt:
-        complain("interrupted")
-        return EXIT_FAILED
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown and "takes_settings" in arguments and unknown[0].startswith("--"):
+        raise unknown_setting(unknown[0][2:].partition("=")[0])
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "ds-latent", description="Train language models that reason in latent vectors."
     )
+    parser.add_argument("--version", action="version", version=f"ds-latent {version('ds-latent')}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
@@ -100,6 +67,17 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (evaluate, generate):
         sub.add_argument("--temperature", type=float, help="sample; by default nothing is sampled")
         sub.add_argument("--seed", type=int, default=0, help="for sampling")
+        sub.add_argument(
+            "--max-thoughts", type=_whole, metavar="N", help="default: the model's own limit"
+        )
+        sub.add_argument(
+            "--part",
+            action="append",
+            default=[],
+            dest="parts",
+            metavar="FILE.py:NAME",
+            help="your own latent, stop rule or loop that the model needs; may be repeated",
+        )
 
     export = command("export", commands.export, "Turn a checkpoint into a model folder.")
     export.add_argument("source", type=Path, help="a checkpoint, or a run folder for its newest")
@@ -107,8 +85,9 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--best", action="store_true", help="take the run's best checkpoint")
     export.add_argument("--no-explainer", action="store_true", help="answering does not need it")
 
-    report = command("report", commands.report, "Write RUN/report.html, from a live run too.")
+    report = command("report", commands.report, "Write a run as one HTML page, a live run too.")
     report.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
+    report.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/report.html")
     report.add_argument(
         "--steps",
         type=_count,
@@ -130,32 +109,52 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", action="append", default=[], metavar="[NAME=]FILE", help="a set; may be repeated")
-    add("--config", type=Path, metavar="FILE", help="a YAML file of named sets")
+    add(
+        "--config",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a YAML file of named sets",
+    )
     for role in ("question", "answer"):
         add(f"--data.columns.{role}", metavar="X", help=f"the {role}'s column or template")
     add("--out", type=Path, help="write a JSON line for each problem and sample here")
     add("--json", action="store_true", help="print the result as one object")
     add("--against", type=Path, metavar="MODEL", help="compare with this one, problem by problem")
     add("--samples", type=_count, default=1, metavar="K", help="for pass@k and a majority vote")
-    add("--matcher", metavar="FILE.py:NAME", help="your own (gold, answer) -> bool")
+    add("--matcher", metavar="FILE.py:NAME", help="your own (gold, answer) -> bool, or built-in")
     add("--token-budget", type=_count, metavar="N", help="positions at once; default: 32768")
 
 
 def _add_settings(parser: argparse.ArgumentParser, launches: bool = True) -> None:
     parser.usage = "%(prog)s --config FILE [--section.key VALUE ...]" + " [--nproc N]" * launches
     parser.set_defaults(takes_settings=True)
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of settings")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a YAML file of settings; a later one overrides an earlier one",
+    )
     if launches:
         parser.add_argument("--nproc", type=_count, metavar="N", help="ranks on this machine")
     settings = parser.add_argument_group("settings, which override the file")
     for key, field in SETTINGS.items():
-        meaning = f"{field.description} {_default_of(key)}".replace("%", "%%")
-        settings.add_argument(f"--{key}", default=argparse.SUPPRESS, metavar="X", help=meaning)
+        meaning = f"{field.description} {default_of(key)}".replace("%", "%%")
+        # A shell turns a glob into several words.
+        words: Any = {"action": "extend", "nargs": "+"} if key in SOURCES else {"action": "append"}
+        settings.add_argument(
+            f"--{key}", default=argparse.SUPPRESS, metavar="X", help=meaning, **words
+        )
     for key in COLUMN_SETTINGS:
-        settings.add_argument(f"--{key}", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        settings.add_argument(
+            f"--{key}", action="append", default=argparse.SUPPRESS, help=argparse.SUPPRESS
+        )
 
 
-def _default_of(key: str) -> str:
+def default_of(key: str) -> str:
     field, name = SETTINGS[key], key.removeprefix("train.")
     if name in TRAIN_DEFAULTS["sft"]:
         return f"Default: {TRAIN_DEFAULTS['sft'][name]} in SFT, {TRAIN_DEFAULTS['rl'][name]} in RL."
@@ -164,7 +163,11 @@ def _default_of(key: str) -> str:
     return "" if field.default in (None, []) else f"Default: {str(field.default).lower()}."
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"should be a whole number from 1, not {text!r}")
+def _whole(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"should be a whole number from {least}, not {text!r}")
     return int(text)
+
+
+def _count(text: str) -> int:
+    return _whole(text, 1)

@@ -1,67 +1,80 @@
 """What each command does. Each imports what it needs when it runs."""
 
+import json
 import os
+import signal
+import sys
 from argparse import Namespace
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ds_latent.cli.spawn import follow_spawner, spawn
-from ds_latent.common.errors import UserError
-from ds_latent.config.loading import load_config, parse_override
-from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, Command, Config
-from ds_latent.distributed.signals import StopRequest
+from ds_latent.common import progress
+from ds_latent.common.errors import EXIT_INTERRUPTED, Interrupted, UserError
+from ds_latent.config.loading import Layer, load_config, load_eval_sets, parse_override
+from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, Command
+from ds_latent.distributed.signals import stop_signals
 
 
 def train(arguments: Namespace) -> int:
-    if not arguments.dry_run:
-        return _launch(arguments, rehearse=False)
-    from ds_latent.trainer.inputs import read_inputs
+    command, settings = _settings(arguments)
+    if not arguments.dry_run and (status := _spawn_ranks(arguments)) is not None:
+        return status
+    from ds_latent.api import training
 
-    inputs = read_inputs(*_settings(arguments))
-    from ds_latent.trainer.dry_run import dry_run
-
-    for line in dry_run(inputs):
-        print(line)
-    return 0
+    if arguments.dry_run:
+        training.dry_run(command, settings)
+        return 0
+    # Both mean that the run has saved and said why it stopped.
+    with suppress(Interrupted, KeyboardInterrupt):
+        if training.train(command, settings).model:
+            return 0
+    return EXIT_INTERRUPTED
 
 
 def check(arguments: Namespace) -> int:
-    return _launch(arguments, rehearse=True)
+    command, settings = _settings(arguments)
+    if (status := _spawn_ranks(arguments)) is not None:
+        return status
+    from ds_latent.api import training
+
+    return 0 if training.check(command, settings) else EXIT_INTERRUPTED
 
 
 def prepare(arguments: Namespace) -> int:
-    from ds_latent.trainer.inputs import read_inputs
+    from ds_latent.api import training
 
-    inputs = read_inputs(*_settings(arguments))
-    from ds_latent.model.io.hub_cache import pin, unpin
-    from ds_latent.trainer.build import starting_reasoner
-    from ds_latent.trainer.setup import fresh_start
-
-    model = inputs.config.model
-    for source in filter(None, (model.path, model.explainer)):
-        unpin(source)
-    start, spec = fresh_start(inputs, "fp32")
-    starting_reasoner(spec, start.config)
-    pin(model.path)
-    if model.explainer and spec.explainer:
-        pin(model.explainer)
-    print(
-        f"Ready for {inputs.command} without a network: {model.path} is on disk, "
-        f"and all {len(inputs.train)} problems are tokenised and fit it."
-    )
+    training.prepare(*_settings(arguments))
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
-    from ds_latent.evaluation import command
+    from ds_latent.api import evaluation
+    from ds_latent.evaluation.table import render
 
-    return command.evaluate(arguments)
+    columns = {role: getattr(arguments, f"data.columns.{role}") for role in ("question", "answer")}
+    if any(columns.values()) and not arguments.data:
+        raise UserError("--data.columns applies to --data; a set in --config has its own `columns`")
+    names = "matcher parts samples temperature seed max_thoughts against token_budget out"
+    options = {name: getattr(arguments, name) for name in names.split()}
+    scores = evaluation.evaluate(
+        arguments.model, _named_sets(arguments), columns=columns, **options
+    )
+    print(json.dumps(scores) if arguments.json else render(scores))
+    return 0
 
 
 def generate(arguments: Namespace) -> int:
-    from ds_latent.model.reasoner import LatentReasoner
+    with _progress(), progress.working("Loading torch and transformers", routine=True):
+        from ds_latent.model.reasoner import LatentReasoner
 
-    reasoner = LatentReasoner.from_pretrained(arguments.model)
-    (result,) = reasoner.generate(arguments.question, True, arguments.temperature, arguments.seed)
+        reasoner = LatentReasoner.from_pretrained(arguments.model, parts=arguments.parts)
+        options = {
+            name: getattr(arguments, name) for name in ("temperature", "seed", "max_thoughts")
+        }
+        (result,) = reasoner.generate(arguments.question, **options)
     for number, thought in enumerate(result.thoughts or (), 1):
         print(f"thought {number}: {thought}")
     if result.truncated_thoughts:
@@ -73,28 +86,32 @@ def generate(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    from ds_latent.runs.export import export_checkpoint, find_checkpoint, write_card
+    out = _unused(arguments.out)
+    with _progress(), progress.working(f"Reading {arguments.source}", routine=True):
+        from ds_latent.runs.export import export_checkpoint, find_checkpoint
 
-    checkpoint = find_checkpoint(arguments.source, arguments.best, warn=print)
-    export_checkpoint(checkpoint, _unused(arguments.out), explainer=not arguments.no_explainer)
-    write_card(checkpoint, arguments.out)
-    print(f"Exported {checkpoint.folder} to {arguments.out}")
+        checkpoint = find_checkpoint(arguments.source, arguments.best, warn=print)
+        export_checkpoint(checkpoint, out, explainer=not arguments.no_explainer, card=True)
+    print(f"Exported {checkpoint.folder} to {out}")
     return 0
 
 
 def import_(arguments: Namespace) -> int:
-    from ds_latent.model.io.published import import_published
-
     out, a = _unused(arguments.out), arguments
-    import_published(a.file, a.base, a.per_thought, a.max_thoughts).save_pretrained(out)
-    print(f"Imported {arguments.file} to {out}")
+    with _progress(), progress.working(f"Importing {a.file}", routine=True):
+        from ds_latent.model.io.published import import_published
+
+        import_published(a.file, a.base, a.per_thought, a.max_thoughts).save_pretrained(out)
+    print(f"Imported {a.file} to {out}")
     return 0
 
 
 def report(arguments: Namespace) -> int:
     from ds_latent.report.page import write_report
 
-    print(f"Wrote {write_report(arguments.folder, arguments.steps)}")
+    with _progress(), progress.working(f"Reading {arguments.folder}"):
+        written = write_report(arguments.folder, arguments.steps, arguments.out)
+    print(f"Wrote {written}")
     return 0
 
 
@@ -112,31 +129,51 @@ def demo(arguments: Namespace) -> int:
     return run_demo(arguments.out)
 
 
+def _progress() -> AbstractContextManager[None]:
+    return progress.reporting(partial(print, file=sys.stderr, flush=True))
+
+
 def _unused(out: Path) -> Path:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already; choose a new or empty folder")
     return out
 
 
-def _settings(arguments: Namespace) -> tuple[Command, Config]:
+def _settings(arguments: Namespace) -> tuple[Command, list[Layer]]:
+    """Checked here, so that no rank is started for bad ones."""
     typed = vars(arguments).keys() & {*SETTINGS, *COLUMN_SETTINGS}
     given = {key: parse_override(key, getattr(arguments, key)) for key in sorted(typed)}
-    command = getattr(arguments, "training", arguments.command)
-    if command is None:
-        model = Path(load_config("sft", arguments.config, given).model.path)
-        command = "rl" if (model / "ds_latent.json").is_file() else "sft"
-    return command, load_config(command, arguments.config, given)
+    command, layers = getattr(arguments, "training", arguments.command), [*arguments.config, given]
+    model = Path(load_config(command or "sft", *layers).model.path)
+    return command or ("rl" if (model / "ds_latent.json").is_file() else "sft"), layers
 
 
-def _launch(arguments: Namespace, rehearse: bool) -> int:
-    command, config = _settings(arguments)
-    is_rank = follow_spawner()
-    if arguments.nproc and not is_rank:
+def _spawn_ranks(arguments: Namespace) -> int | None:
+    """The job's exit status under --nproc. None if this process is itself a rank."""
+    if not follow_spawner() and arguments.nproc:
         if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             raise UserError("--nproc starts its own ranks; leave it out under another launcher")
         return spawn(arguments.words, arguments.nproc)
-    stop = StopRequest(config.run.max_minutes)
-    stop.listen()
-    from ds_latent.trainer import job
+    if arguments.owns_process:
+        # A request to stop waits for the run to listen, and one after its end changes nothing.
+        signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+        for number in stop_signals():
+            signal.signal(number, lambda *_: None)
+    return None
 
-    return job.run_job(job.rehearse if rehearse else job.train, command, config, stop)
+
+def _named_sets(arguments: Namespace) -> dict[str, Any]:
+    named: list[tuple[str, Any]] = [
+        item for file in arguments.config for item in load_eval_sets(file).items()
+    ]
+    for word in arguments.data:
+        name, is_named, source = word.partition("=")
+        named.append(
+            (name, source) if is_named and not Path(word).exists() else (Path(word).stem, word)
+        )
+    names = [name for name, _ in named]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"two sets are named {twice[0]}; write --data NAME=FILE to tell them apart")
+    if not named:
+        raise UserError("name the problems with --data FILE, or with --config FILE")
+    return dict(named)

@@ -74,7 +74,9 @@ def set_up(out: Path) -> None:
     }
     for stage, model in models.items():
         data = {"train": str(root / f"data/{stage}.jsonl"), "val": str(root / "data/val.jsonl")}
-        recipe = yaml.safe_load((package_files(__package__) / f"{stage}.yaml").read_text())
+        recipe = yaml.safe_load(
+            (package_files("ds_latent.tasks") / f"demo-{stage}.yaml").read_text()
+        )
         config = {"model": model, "data": data, "run": {"dir": str(root / stage)}, **recipe}
         files.write_text(out / f"{stage}.yaml", yaml.safe_dump(config, sort_keys=False))
     files.write_manifest(marker, _FORMAT, {"ready": True})

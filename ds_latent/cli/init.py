@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # In a checkout these are links to the folders at the top; a wheel holds their files.
-_TEMPLATES = Path(__file__).with_name("templates")
+_TEMPLATES = Path(__file__).parents[1] / "templates"
 
 
 def copy_templates(destination: Path) -> Iterator[str]:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
-from ds_latent.common.errors import EXIT_FAILED, complain
-from ds_latent.distributed.signals import STOP_SIGNALS
+from ds_latent.common.errors import EXIT_FAILED, complain, exit_now
+from ds_latent.distributed.signals import stop_signals
 
 _LIFELINE = "DS_LATENT_LIFELINE"
 _GRACE_SECONDS = 10
@@ -21,7 +21,7 @@ def spawn(arguments: Sequence[str], count: int) -> int:
     lifeline, _held_open = os.pipe()
     shared = {"WORLD_SIZE": str(count), "LOCAL_SIZE": str(count), _LIFELINE: str(lifeline)}
     # Blocked signals wait, here and in the ranks, until there is a handler for them.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "ds_latent", *arguments],
@@ -45,9 +45,9 @@ def forward_signals(children: Sequence[subprocess.Popen[bytes]]) -> None:
         for child in children:
             child.send_signal(number)
 
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, forward)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
 
 
 def follow_spawner() -> bool:
@@ -56,7 +56,7 @@ def follow_spawner() -> bool:
 
         def watch() -> None:
             os.read(int(lifeline), 1)
-            os._exit(EXIT_FAILED)
+            exit_now(EXIT_FAILED)
 
         threading.Thread(target=watch, daemon=True).start()
     return bool(lifeline)

@@ -21,6 +21,10 @@ class SharedError(UserError):
     """Raised on all ranks at once, so rank 0 alone reports it."""
 
 
+class RankError(UserError):
+    """Struck one rank in the middle of a run, such as a full disk or the loss of another rank."""
+
+
 class Interrupted(Exception):
     """A signal asked a run to stop. It has saved, and the same call resumes it."""
 
@@ -49,6 +53,8 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def describe_os_error(error: OSError) -> str:
-    reason = error.strerror or first_line(error)
-    return f"{error.filename}: {reason}" if error.filename else reason
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, OSError):
+        reason = error.strerror or first_line(error)
+        return f"{error.filename}: {reason}" if error.filename else reason
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

@@ -4,8 +4,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -40,20 +40,38 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failure of the disk becomes an OSError about `path`, whichever library met it."""
+    try:
+        yield
+    except Exception as error:
+        # shutil quotes the number, and so do the libraries that are written in Rust.
+        quoted = re.search(r"(?:os error|\[Errno) (\d+)", str(error))
+        if isinstance(error, UserError | FileNotFoundError) or not quoted:
+            raise
+        raise OSError(int(quoted[1]), os.strerror(int(quoted[1])), str(path)) from None
+
+
 def write_text(path: Path, text: str) -> None:
     draft = partial(path)
     try:
-        draft.write_text(text, encoding="utf-8")
-        sync(draft)
-        draft.replace(path)
-    except OSError as error:
+        with writing(path):
+            draft.write_text(text, encoding="utf-8")
+            sync(draft)
+            draft.replace(path)
+    finally:
         with suppress(OSError):
             draft.unlink()
-        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def json_lines(rows: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+
+
+def strict_json(value: Any) -> Any:
+    """A copy with null for NaN and infinity, which strict JSON lacks."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 
 def empty_folder(path: Path) -> Path:

@@ -14,7 +14,7 @@ LONGEST_SILENCE_SECONDS = 12.0
 
 
 @dataclass(eq=False)
-class _Task:
+class Task:
     label: str
     total: int | None
     is_announced: bool
@@ -22,25 +22,19 @@ class _Task:
     started: float = field(default_factory=time.monotonic)
 
 
-_tasks: list[_Task] = []
+_tasks: list[Task] = []
 _listeners: list[Callable[[str], None]] = []
 _last_line = time.monotonic()
 
 
 @contextmanager
-def working(label: str, total: int | None = None, routine: bool = False) -> Iterator[None]:
+def working(label: str, total: int | None = None, routine: bool = False) -> Iterator[Task]:
     """Routine work, such as a step, is mentioned only to break a long silence."""
-    _tasks.append(task := _Task(label, total, is_announced=routine))
+    _tasks.append(task := Task(label, total, is_announced=routine))
     try:
-        yield
+        yield task
     finally:
         _tasks.remove(task)
-
-
-def advance(count: int) -> None:
-    """So many more of the innermost task's `total` are done."""
-    if _tasks:
-        _tasks[-1].done += count
 
 
 def end_silence() -> None:

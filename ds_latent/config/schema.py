@@ -341,8 +341,14 @@ class PartConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        if isinstance(value, dict | cls):
+        if isinstance(value, cls):
             return value
+        if isinstance(value, dict):
+            # `{name: ..., weight: 0.1}`, as for a reward, is short for an option.
+            own = {key: item for key, item in value.items() if key in cls.model_fields}
+            loose = {key: item for key, item in value.items() if key not in own}
+            options = own.get("options", {})
+            return own | {"options": options | loose} if isinstance(options, dict) else own
         is_made = hasattr(type(value), "kind") and hasattr(type(value), "options")
         return {"name": value, "options": value.options() if is_made else {}}
 
@@ -350,7 +356,7 @@ class PartConfig(Section):
 class PartsConfig(Section):
     latent: PartConfig | None = None
     """What a hidden state becomes before it is fed back. Like every part, a class as
-    `file.py:Name`, `module:Name`, or {name: ..., options: {...}}. Default: by latent.heads."""
+    `file.py:Name`, `module:Name`, or {name: ..., OPTION: ...}. Default: by latent.heads."""
     stop_rule: PartConfig | None = None
     """What ends the thinking. Default: by latent.heads."""
     loop: PartConfig | None = None

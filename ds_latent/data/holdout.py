@@ -1,46 +1,66 @@
-"""Keep training and validation apart: cut one data set into parts, and count what two share."""
+"""Cut one data set into parts for SFT, RL and validation."""
 
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ds_latent.common.errors import UserError
-from ds_latent.config.schema import DataConfig
-from ds_latent.data.problems import Problem
+from ds_latent.data.problems import Problem, fingerprint
+from ds_latent.data.seen import gist, hashes
 
 
-class Parts(NamedTuple):
+class Cut(NamedTuple):
+    val_share: float
+    rl_share: float
+    seed: int
+    by_rank: bool = False
+    """As runs in formats 1 and 2 were cut: exact shares, whose members change as the data grows."""
+
+
+class Splits(NamedTuple):
     sft: list[Problem]
     rl: list[Problem]
     val: list[Problem]
 
 
-def hold_out(problems: list[Problem], data: DataConfig) -> Parts:
-    """All copies of a question go to one part. Without data.rl_share, SFT and RL share theirs."""
-    if not (data.val_share or data.rl_share):
-        return Parts(problems, problems, [])
-    shuffled = sorted(
-        {_gist(problem) for problem in problems},
-        key=lambda gist: hashlib.sha256(f"{data.split_seed},{gist}".encode()).digest(),
-    )
-    n_val, n_rl = (
-        max(1, round(share * len(shuffled))) if share else 0
-        for share in (data.val_share, data.rl_share)
-    )
-    if n_val + n_rl >= len(shuffled):
-        raise UserError(f"{data.train} has too few questions ({len(shuffled)}) for these shares")
+def hold_out(problems: list[Problem], cut: Cut) -> Splits:
+    """A hash of each question decides its part, so other rows have no say in it.
+
+    Without an RL share, SFT and RL have the same part. No part that is asked for stays empty.
+    """
+    if not (cut.val_share or cut.rl_share):
+        return Splits(problems, problems, [])
+    places = [_place(problem, cut.seed) for problem in problems]
+    line = sorted(set(places))
+    if cut.by_rank:
+        n_val, n_rl = round(cut.val_share * len(line)), round(cut.rl_share * len(line))
+    else:
+        n_val = sum(place < cut.val_share * 2**256 for place in line)
+        n_rl = sum(place < (cut.val_share + cut.rl_share) * 2**256 for place in line) - n_val
+    n_val, n_rl = max(n_val, cut.val_share > 0), max(n_rl, cut.rl_share > 0)
+    if n_val + n_rl >= len(line):
+        raise UserError(f"data.train has too few questions ({len(line)}) for these shares")
     sft, rl, val = (
-        [problem for problem in problems if _gist(problem) in gists]
-        for gists in map(set, (shuffled[n_val + n_rl :], shuffled[n_val:][:n_rl], shuffled[:n_val]))
+        [problem for problem, place in zip(problems, places, strict=True) if place in members]
+        for members in map(set, (line[n_val + n_rl :], line[n_val:][:n_rl], line[:n_val]))
     )
-    return Parts(sft, rl or sft, val)
+    return Splits(sft, rl or sft, val)
 
 
-def overlap(train: Sequence[Problem], val: Sequence[Problem]) -> list[Problem]:
-    """The validation problems whose question is also trained on."""
-    trained = {_gist(problem) for problem in train} if val else set()
-    return [problem for problem in val if _gist(problem) in trained]
+def seen_by_old_model(
+    hold_outs: Mapping[str, str], problems: Sequence[Problem]
+) -> np.ndarray | None:
+    """Format 2 recorded only how each data set was cut, which helps if this is one of them."""
+    if not hold_outs or not (words := hold_outs.get(fingerprint(problems))):
+        return None
+    val_share, rl_share, seed = re.findall(r" (\d[^,]*)", words)
+    splits = hold_out(list(problems), Cut(float(val_share), float(rl_share), int(seed), True))
+    return hashes(splits.sft + splits.rl)
 
 
-def _gist(problem: Problem) -> str:
-    return " ".join(problem.question.casefold().split())
+def _place(problem: Problem, seed: int) -> int:
+    """Evenly spread below 2**256."""
+    return int.from_bytes(hashlib.sha256(f"{seed},{gist(problem)}".encode()).digest())

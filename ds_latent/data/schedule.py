@@ -7,6 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from ds_latent.config.schema import TrainConfig
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -20,8 +22,15 @@ class Schedule:
         stream = range((step - 1) * self.batch_size, step * self.batch_size)
         return [int(_shuffle(self.seed, self.size, i // self.size)[i % self.size]) for i in stream]
 
+    def drawn(self, step: int) -> np.ndarray:
+        """The problems of all batches up to this step's, each once."""
+        return _shuffle(self.seed, self.size, 0)[: step * self.batch_size]
+
     def epoch(self, step: int) -> int:
         return (step - 1) * self.batch_size // self.size
+
+    def target(self, train: TrainConfig) -> int:
+        return train.steps or self.steps_for(train.epochs or 0)
 
     def steps_for(self, epochs: float) -> int:
         return math.ceil(self.steps_in(epochs))

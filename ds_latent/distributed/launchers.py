@@ -5,6 +5,7 @@ import socket
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import psutil
 
@@ -38,7 +39,8 @@ def find_placement(environ: Mapping[str, str] = os.environ) -> Placement:
         if "RANK" in environ:
             return _from_rank_variables(environ)
         if _started_by_mpi(environ):
-            return _from_mpi(environ)
+            promised = next(int(environ[name]) for name in _MPI_SIZE if name in environ)
+            return _from_mpi(promised, environ.get("MASTER_ADDR"), environ.get("MASTER_PORT"))
         if "SLURM_PROCID" in environ:
             return _from_slurm(environ)
     except KeyError as error:
@@ -95,8 +97,8 @@ def _first_host(node_list: str) -> str:
         raise UserError(f"cannot expand {node_list} ({error}); set MASTER_ADDR") from None
 
 
-def _from_mpi(environ: Mapping[str, str]) -> Placement:
-    promised = next(int(environ[name]) for name in _MPI_SIZE if name in environ)
+@cache  # MPI can be started only once in a process.
+def _from_mpi(promised: int, master_host: str | None, master_port: str | None) -> Placement:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -118,7 +120,7 @@ def _from_mpi(environ: Mapping[str, str]) -> Placement:
     local_rank = hosts[:rank].count(hosts[rank])
     if len(set(hosts)) == 1:
         return Placement("mpi", rank, size, local_rank, local_job=job)
-    master = environ.get("MASTER_ADDR", hosts[0]), int(environ.get("MASTER_PORT", port))
+    master = master_host or hosts[0], int(master_port or port)
     return Placement("mpi", rank, size, local_rank, master=master)
 
 

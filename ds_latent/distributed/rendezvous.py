@@ -15,12 +15,16 @@ from ds_latent.common.errors import UserError, first_line
 from ds_latent.distributed.launchers import Placement
 
 _LOOPBACK = "127.0.0.1"
+_servers: dict[Placement, dist.Store] = {}
 
 
-def meet(placement: Placement, seconds: float) -> dist.Store:
-    """A store that all ranks have reached, with the network interface chosen for their traffic."""
+def meet(placement: Placement, seconds: float, meeting: int) -> tuple[dist.Store, dict[str, str]]:
+    """A store that all ranks have reached, and variables that name their network interface.
+
+    `meeting` counts the times that these processes have met before.
+    """
     master_ip = _resolve(placement.master[0]) if placement.master else _LOOPBACK
-    store = _open_store(placement, seconds)
+    store = _open_store(placement, seconds, meeting)
     store.set(f"arrived/{placement.rank}", master_ip)
     keys = [f"arrived/{rank}" for rank in range(placement.size)]
     deadline = time.monotonic() + seconds
@@ -37,17 +41,25 @@ def meet(placement: Placement, seconds: float) -> dist.Store:
     outside = [ip for ip in addresses if not ipaddress.ip_address(ip).is_loopback]
     alone = os.environ.get("LOCAL_WORLD_SIZE") == str(placement.size) or not outside
     interface = _interface_towards(_LOOPBACK if alone else outside[0])
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if alone:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    return store
+    names = ["GLOO_SOCKET_IFNAME"] + ["NCCL_SOCKET_IFNAME"] * alone
+    return store, {name: os.environ.get(name, interface) for name in names}
 
 
-def _open_store(placement: Placement, seconds: float) -> dist.Store:
+def _open_store(placement: Placement, seconds: float, meeting: int) -> dist.Store:
     if placement.size == 1:
         return dist.HashStore()
     if placement.local_job:
-        return dist.FileStore(str(_private_folder() / placement.local_job), placement.size)
+        file = _private_folder() / f"{placement.local_job}-{meeting}"
+        return dist.FileStore(str(file), placement.size)
+    # Kept open: a quick rank would otherwise reach the last meeting's store as it closes.
+    if placement not in _servers:
+        _servers[placement] = _connect(placement, seconds)
+    # torchrun keeps its store when it restarts the ranks.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"{restarts}-{meeting}", _servers[placement])
+
+
+def _connect(placement: Placement, seconds: float) -> dist.Store:
     assert placement.master
     host, port = placement.master
     serves = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -55,7 +67,7 @@ def _open_store(placement: Placement, seconds: float) -> dist.Store:
         listener = None
         if serves and host in ("localhost", _LOOPBACK):
             listener = socket.create_server((_LOOPBACK, port)).detach()
-        store = dist.TCPStore(
+        return dist.TCPStore(
             host,
             port,
             is_master=serves,
@@ -66,8 +78,6 @@ def _open_store(placement: Placement, seconds: float) -> dist.Store:
     except (OSError, RuntimeError) as error:
         action = "listen on" if serves else "reach rank 0 at"
         raise UserError(f"cannot {action} {host}:{port}: {first_line(error)}") from None
-    # torchrun keeps its store when it restarts the ranks.
-    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
 
 def _private_folder() -> Path:

@@ -7,23 +7,15 @@ to put weights and AdamW's moments together again, or to deal them out to anothe
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ds_latent.common.errors import UserError, first_line
+from ds_latent.model.io.torch_files import load_tensors
 
 TAG = "zero"
 _PIECE_MAP = "pieces.json"
-
-# DeepSpeed pickles these beside the tensors. Nothing here needs them, so they load as blanks.
-_DEEPSPEED_CLASSES = (
-    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
-    "deepspeed.runtime.zero.config.ZeroStageEnum",
-    "deepspeed.utils.tensor_fragment.fragment_address",
-)
 
 
 class Piece(NamedTuple):
@@ -42,18 +34,6 @@ def write_piece_map(
     # At stage 0 every rank has everything, and only rank 0 writes.
     content = {"stage": stage, "shapes": shapes, "ranks": ranks if stage else ranks[:1]}
     (folder / _PIECE_MAP).write_text(json.dumps(content))
-
-
-def load_tensors(path: Path) -> Any:
-    """A torch.save file that holds tensors and plain data. Tensors are read only when used."""
-    blanks = [(_blank_class(), name) for name in _DEEPSPEED_CLASSES]
-    try:
-        with torch.serialization.safe_globals(blanks):  # type: ignore[arg-type]
-            return torch.load(path, "cpu", weights_only=True, mmap=True)
-    except UnpicklingError:
-        raise UserError(f"{path} holds more than tensors, and could run code: refused") from None
-    except (RuntimeError, OSError) as error:
-        raise UserError(f"cannot read {path}: {first_line(error)}") from None
 
 
 class Shards:
@@ -114,7 +94,3 @@ class Shards:
 
 def _only(folder: Path, *patterns: str) -> Path:
     return next(file for pattern in patterns for file in (folder / TAG).glob(pattern))
-
-
-def _blank_class() -> type:
-    return type("Blank", (), {"__init__": lambda self, *_: None})

@@ -3,51 +3,85 @@
 import os
 import pickle
 import socket
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from itertools import count
+from typing import ClassVar, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from ds_latent.common.errors import SharedError, UserError, describe_os_error
-from ds_latent.distributed.heartbeat import Heartbeat, deadline
-from ds_latent.distributed.launchers import Placement
+from ds_latent.common.environment import variables
+from ds_latent.common.errors import RankError, SharedError, UserError, describe_error
+from ds_latent.distributed.heartbeat import Heartbeat, deadline, lost_contact
+from ds_latent.distributed.launchers import Placement, find_placement
 from ds_latent.distributed.rendezvous import meet
 
 T = TypeVar("T")
 
 # Long, since ranks wait while rank 0 downloads a model; the heartbeat finds dead ranks.
 _PATIENCE = timedelta(hours=2)
+_meetings = count()
+
+
+@contextmanager
+def joined(start_seconds: float) -> Iterator["World"]:
+    """The world that this process is in, or else its launcher's, for the time being."""
+    if World.current:
+        with _own_random_numbers(World.current):
+            yield World.current
+        return
+    world = World(_placement(), start_seconds)
+    try:
+        with _own_random_numbers(world):
+            yield world
+    except BaseException as error:
+        is_alone = not isinstance(error, SharedError) and error is not world.shared_error
+        if world.leave(failed=is_alone) and isinstance(error, RuntimeError):
+            raise RankError(lost_contact(world.rank)) from error
+        raise
+    world.leave()
 
 
 class World:
+    """All ranks of a job. Every rank must call each method, in the same order."""
+
+    current: ClassVar["World | None"] = None
+
     def __init__(self, placement: Placement, start_seconds: float) -> None:
         self.launcher, self.rank, self.size = placement.launcher, placement.rank, placement.size
         self.is_first = self.rank == 0
         self.device = _claim_device(placement)
-        # DeepSpeed reads these, whichever launcher ran.
-        os.environ["RANK"], os.environ["WORLD_SIZE"] = str(self.rank), str(self.size)
-        os.environ["LOCAL_RANK"] = str(self.device.index or 0)
-        # It would insist that this equals LOCAL_RANK, which is 0 on every CPU rank.
-        os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
-        os.environ["DS_ACCELERATOR"] = self.device.type
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
-        store = meet(placement, start_seconds)
-        with deadline(self.rank, start_seconds):
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.size, timeout=_PATIENCE
-            )
-            # Python objects travel between processors, apart from DeepSpeed's tensors.
-            self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-            self._heartbeat = Heartbeat(self.rank)
-        self.hosts = self.gather(socket.gethostname())
-        self._share_cores()
+        self.shared_error: Exception | None = None
+        """This rank's last error that `each` told the others of."""
+        # Between two runs of one script, a rank may have work of its own.
+        meeting = next(_meetings)
+        seconds = _PATIENCE.total_seconds() if meeting else start_seconds
+        with ExitStack() as undo:
+            undo.enter_context(variables(self._for_deepspeed()))
+            if not dist.is_initialized():
+                self._start_process_group(placement, seconds, meeting, undo)
+            with deadline(self.rank, seconds):
+                # Python objects travel between processors, apart from DeepSpeed's tensors.
+                self._group = self._new_group(_PATIENCE, undo)
+                self._heartbeat = Heartbeat(self.rank, lambda wait: self._new_group(wait, undo))
+            self.hosts = self.gather(socket.gethostname())
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            self._share_cores()
+            self._undo = undo.pop_all()
+        World.current = self
 
-    def leave(self) -> None:
-        self._heartbeat.finish()
-        dist.destroy_process_group()
+    def leave(self, failed: bool = False) -> bool:
+        """Put the process back as it was. Returns whether another rank failed before this one."""
+        self._heartbeat.finish(failed)
+        another_failed, World.current = self._heartbeat.another_failed, None
+        # A group's connections close, and its threads end, only once nothing refers to it.
+        del self._group, self._heartbeat
+        self._undo.close()
+        return another_failed
 
     def describe(self) -> str:
         name = f"cpu x{torch.get_num_threads()}"
@@ -89,23 +123,59 @@ class World:
         dist.broadcast(tensor, 0)
 
     def each(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank. If it fails on any, all raise that rank's error."""
-        result, complaint = None, None
+        """Run `action` on every rank. If it fails on any, all raise.
+
+        An exception of the user's own code stays itself on the rank that it struck.
+        """
+        result, failure, complaint = None, None, None
         try:
             result = action()
-        except UserError as error:
-            complaint = str(error)
-        except OSError as error:
-            complaint = describe_os_error(error)
-        for rank, found in enumerate(self.gather(complaint)):
+        except Exception as error:
+            failure, complaint = error, describe_error(error)
+        complaints = self.gather(complaint)
+        if failure and not isinstance(failure, UserError | OSError):
+            self.shared_error = failure
+            raise failure
+        for rank, found in enumerate(complaints):
             if found:
-                raise SharedError(f"rank {rank} on {self.hosts[rank]}: {found}" if rank else found)
+                where = f"rank {rank} on {self.hosts[rank]}: " if rank else ""
+                raise SharedError(where + found) from (failure and (failure.__cause__ or failure))
         return result  # type: ignore[return-value]
 
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone. Every rank gets its result, or its error."""
         result = self.each(lambda: action() if self.is_first else None)
         return self.gather(result)[0]  # type: ignore[return-value]
+
+    def _for_deepspeed(self) -> dict[str, str | None]:
+        """It reads these variables, whichever launcher ran."""
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.size),
+            "LOCAL_RANK": str(self.device.index or 0),
+            # It would insist that this equals LOCAL_RANK, which is 0 on every CPU rank.
+            "OMPI_COMM_WORLD_LOCAL_RANK": None,
+            "DS_ACCELERATOR": self.device.type,
+        }
+
+    def _start_process_group(
+        self, placement: Placement, seconds: float, meeting: int, undo: ExitStack
+    ) -> None:
+        store, interfaces = meet(placement, seconds, meeting)
+        undo.enter_context(variables(interfaces))
+        # torch replaces it.
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        with deadline(self.rank, seconds):
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=_PATIENCE
+            )
+        undo.callback(_end_process_group)
+
+    def _new_group(self, timeout: timedelta, undo: ExitStack) -> dist.ProcessGroup:
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        undo.callback(dist.destroy_process_group, group)
+        return group
 
     def _share_cores(self) -> None:
         """Ranks on the same cores divide them; torch would give each rank all of them."""
@@ -115,6 +185,24 @@ class World:
         sharers = self.gather(seat).count(seat)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+
+
+def _own_random_numbers(world: World) -> AbstractContextManager[None]:
+    """A run seeds torch's generators, which belong to the caller."""
+    return torch.random.fork_rng([world.device] if world.device.type == "cuda" else [])
+
+
+def _placement() -> Placement:
+    if not dist.is_initialized():
+        return find_placement()
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return Placement("the script's own group", dist.get_rank(), dist.get_world_size(), local_rank)
+
+
+def _end_process_group() -> None:
+    # DeepSpeed keeps a copy of the group, which only its own function drops.
+    comm = sys.modules.get("deepspeed.comm")
+    (comm if comm and comm.is_initialized() else dist).destroy_process_group()
 
 
 def _claim_device(placement: Placement) -> torch.device:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ds_latent.common.environment import keep_freed_memory
 from ds_latent.common.errors import SharedError, first_line
 from ds_latent.config.schema import Config, Precision
 from ds_latent.distributed.lr_factor import scale_steps
@@ -62,9 +61,6 @@ class Engine:
             self.module.requires_grad_(False)
         settings = zero_config(config, precision, trainable, world.size)
         self.stage: int = settings["zero_optimization"]["stage"]
-        # At stage 3 it would cost memory and save no time.
-        if world.device.type == "cpu" and self.stage < 3:
-            keep_freed_memory()
         # Pooling keeps whole weights and activations, which these two exist to drop.
         self._pools_gradients = self.stage < 3 and not config.engine.gradient_checkpointing
         for weight in self.module.parameters():

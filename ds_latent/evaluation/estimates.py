@@ -1,11 +1,14 @@
 """Intervals, pass@k, the majority vote and the paired test."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 _Z = NormalDist().inv_cdf(0.975)
+_MOST_COMPARED = 64
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:
@@ -29,12 +32,17 @@ def pass_at(k: int, samples: int, right: int) -> float:
 
 def majority(answers: Sequence[str | None], same: Callable[[str, str], bool]) -> int | None:
     """The first place of the commonest answer. The earlier answer wins a tie."""
-    votes: dict[int, int] = {}
-    for place, answer in enumerate(answers):
-        if answer:
-            first = next((p for p in votes if same(answers[p] or "", answer)), place)
-            votes[first] = votes.get(first, 0) + 1
-    return max(votes, key=votes.__getitem__, default=None)
+    # A spelling is compared only with the commonest ones, so that the cost stays linear.
+    places = {answer: place for place, answer in reversed(list(enumerate(answers))) if answer}
+    votes: dict[str, int] = {}
+    for answer, count in Counter(filter(None, answers)).most_common():
+        leader = next(
+            (known for known in islice(votes, _MOST_COMPARED) if same(known, answer)), answer
+        )
+        votes[leader] = votes.get(leader, 0) + count
+        places[leader] = min(places[leader], places[answer])
+    winner = max(votes, key=lambda answer: (votes[answer], -places[answer]), default=None)
+    return None if winner is None else places[winner]
 
 
 def paired(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, Any]:

@@ -6,12 +6,41 @@ from typing import TYPE_CHECKING, Any
 from ds_latent.common.averages import mean, share
 from ds_latent.data.problems import Problem
 from ds_latent.evaluation.estimates import wilson
-from ds_latent.rewards.grading import Grader
+from ds_latent.rewards.grading import Grade, Grader
 
 if TYPE_CHECKING:
-    from ds_latent.model.reasoner import Generation
+    from ds_latent.model.generation import Generation
 
 Row = dict[str, Any]
+
+
+def measures(generation: "Generation", grade: Grade) -> Row:
+    """What is averaged, in training and in evaluation alike."""
+    return {
+        "thoughts": generation.thoughts,
+        **vars(grade),
+        "n_thoughts": generation.n_thoughts,
+        "n_latents": generation.n_latents,
+        "n_tokens": len(generation.tokens),
+        "truncated": generation.truncated,
+        "truncated_thoughts": generation.truncated_thoughts,
+    }
+
+
+def averages(rows: Sequence[Row]) -> dict[str, float | None]:
+    """Of rows that hold `measures`."""
+
+    def column(key: str) -> list[Any]:
+        return [row[key] for row in rows]
+
+    grades = ("accuracy", "timed_out", "format", "coherence")
+    sizes = ("n_thoughts", "n_latents", "n_tokens", "truncated")
+    decoded = (len(thoughts or ()) for thoughts in column("thoughts"))
+    return {
+        **{key: mean(column(key)) for key in grades + sizes},
+        "true_equations": share(column("n_true"), column("n_equations")),
+        "truncated_explanations": share(column("truncated_thoughts"), decoded),
+    }
 
 
 def grade_rows(
@@ -22,6 +51,7 @@ def grade_rows(
     for number, generation in enumerate(generations):
         place, sample = divmod(number, len(generations) // len(problems))
         problem = problems[place]
+        grade = grader(problem.answer, generation.output, generation.thoughts)
         rows.append(
             {
                 "index": problem.index,
@@ -30,35 +60,24 @@ def grade_rows(
                 "gold": problem.answer,
                 "output": generation.output,
                 "answer": generation.answer,
-                "thoughts": generation.thoughts,
-                **vars(grader(problem.answer, generation.output, generation.thoughts)),
-                "n_thoughts": generation.n_thoughts,
-                "n_latents": generation.n_latents,
-                "n_tokens": len(generation.tokens),
-                "truncated": generation.truncated,
-                "truncated_thoughts": generation.truncated_thoughts,
+                **measures(generation, grade),
             }
         )
     return rows
 
 
 def summarise(rows: Sequence[Row]) -> Row:
-    def column(key: str) -> list[Any]:
-        return [row[key] for row in rows]
-
-    keys = ("format", "coherence", "n_thoughts", "n_latents", "n_tokens", "truncated")
-    accuracy = mean(column("accuracy"))
+    means = averages(rows)
     # Samples of one problem are not independent, so the interval counts problems.
-    graded = sum(row["sample"] == 0 and row["accuracy"] is not None for row in rows)
-    decoded = (len(thoughts or ()) for thoughts in column("thoughts"))
+    firsts = [row for row in rows if row["sample"] == 0]
+    graded = sum(row["accuracy"] is not None for row in firsts)
+    accuracy = means.pop("accuracy")
     return {
-        "count": column("sample").count(0),
+        "count": len(firsts),
         "accuracy": accuracy,
         "accuracy_interval": None if accuracy is None else list(wilson(accuracy, graded)),
-        "timed_out": sum(column("timed_out")),
-        **{key: mean(column(key)) for key in keys},
-        "true_equations": share(column("n_true"), column("n_equations")),
-        "truncated_explanations": share(column("truncated_thoughts"), decoded),
+        **means,
+        "timed_out": sum(row["timed_out"] for row in rows),
     }
 
 

@@ -3,15 +3,21 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
+from ds_latent.common import files
+from ds_latent.common.progress import working
+from ds_latent.data.holdout import seen_by_old_model
 from ds_latent.data.problems import Problem
+from ds_latent.data.seen import are_seen, union
 from ds_latent.evaluation.estimates import majority, mean_interval, paired, pass_at
 from ds_latent.evaluation.rows import Row, grade_rows, summarise
-from ds_latent.model.reasoner import LatentReasoner
 from ds_latent.rewards import answers_match
 from ds_latent.rewards.grading import Grader
+
+if TYPE_CHECKING:
+    from ds_latent.model.reasoner import LatentReasoner
 
 
 @dataclass(frozen=True)
@@ -21,19 +27,27 @@ class Suite:
     temperature: float | None = None
     seed: int = 0
     samples: int = 1
-    token_budget: int | None = None
+    max_thoughts: int | None = None
 
-    def answer(self, model: Path) -> list[Row]:
-        reasoner = LatentReasoner.from_pretrained(model)
-        reasoner.token_budget = self.token_budget or reasoner.token_budget
+    def answer(self, reasoner: "LatentReasoner", model: str) -> list[Row]:
+        """A row for each problem and sample, which names the reasoner as `model`."""
+        spec = reasoner.spec
+        spec = spec if self.max_thoughts is None else spec.at_stage(self.max_thoughts)
         every = [problem for problems in self.sets.values() for problem in problems]
-        reasoner.spec.check_questions([p.origin for p in every], [p.question for p in every])
+        spec.check_questions([p.origin for p in every], [p.question for p in every])
         rows = []
         for name, problems in self.sets.items():
-            questions = [problem.question for problem in problems]
-            said = reasoner.generate(questions, True, self.temperature, self.seed, self.samples)
-            graded = grade_rows(problems, said, self.grader)
-            rows += [{"model": str(model), "set": name, **row} for row in graded]
+            options = self.temperature, self.seed, self.samples, self.max_thoughts
+            said = reasoner.generate([problem.question for problem in problems], True, *options)
+            with working("Grading the answers"):
+                graded = grade_rows(problems, said, self.grader)
+            known = union(spec.seen, seen_by_old_model(spec.settings.hold_outs, problems))
+            seen = [None] * len(problems) if known is None else are_seen(problems, known)
+            for number, row in enumerate(graded):
+                place = number // self.samples
+                row = {"model": model, "set": name, **row, "seen": seen[place]}
+                columns = files.strict_json(problems[place].columns).items()
+                rows.append(row | {f"data/{k}" if k in row else k: v for k, v in columns})
         return rows
 
     def report(self, rows: Sequence[Row], rival: Sequence[Row] = ()) -> Row:
@@ -49,7 +63,9 @@ class Suite:
         return _mean(list(sets.values())) | {"sets": sets}
 
     def _summary(self, rows: Sequence[Row]) -> Row:
-        return summarise(rows) | (self._sampled(rows) if self.samples > 1 else {})
+        seen = [row["seen"] for row in rows if row["sample"] == 0]
+        summary = summarise(rows) | {"seen": None if None in seen else sum(seen)}
+        return summary | (self._sampled(rows) if self.samples > 1 else {})
 
     def _sampled(self, rows: Sequence[Row]) -> Row:
         groups, size = list(_by_problem(rows)), self.samples
@@ -80,8 +96,8 @@ def _mean(summaries: list[Row]) -> Row:
     merged: Row = {}
     for key in summaries[0]:
         values = [summary[key] for summary in summaries if summary[key] is not None]
-        if key in ("count", "timed_out", "better", "worse"):
-            merged[key] = sum(values)
+        if key in ("count", "seen", "timed_out", "better", "worse"):
+            merged[key] = sum(values) if values else None
         elif key.endswith("_interval"):
             centres = [summary[key.removesuffix("_interval")] for summary in summaries]
             merged[key] = mean_interval(centres, values)

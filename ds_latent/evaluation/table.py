@@ -20,6 +20,7 @@ def _cells(name: str, summary: Row) -> dict[str, str]:
     return {
         "set": name,
         "problems": str(summary["count"]),
+        "seen in training": "" if summary["seen"] is None else str(summary["seen"]),
         "accuracy": _percent(summary["accuracy"]),
         "95% interval": f"{100 * low:.1f} to {100 * high:.1f}",
         **{key: _percent(summary[key]) for key in sampled},
@@ -36,6 +37,7 @@ def _rival_cells(name: str, against: Row) -> dict[str, str]:
     return {
         "set": name,
         "the other model": _percent(against["accuracy"]),
+        "seen in its training": str(against["seen"] or ""),
         "our lead in points": f"{100 * against['difference']:+.1f}",
         "95% interval": f"{100 * low:+.1f} to {100 * high:+.1f}",
         "better on": str(against["better"]),

@@ -1,4 +1,4 @@
-"""The free-running loop: think until the stop head says so, then answer."""
+"""The free-running loop: think until the stop rule says so, then answer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,25 +12,35 @@ from torch import Tensor
 from ds_latent.model.kernels.indices import integers, pack, send, take
 from ds_latent.model.kernels.tree_cache import MOST_BRANCHES, Places, TreeKVCache, trunks
 from ds_latent.model.noise import Draw, choose, latent_noise
-from ds_latent.model.policy import STOP, Policy, pick, token_log_probs
+from ds_latent.model.policy import Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
+from ds_latent.model.stop_rules import STOP
+from ds_latent.model.thinking import Thinking
 from ds_latent.model.trajectory import Trace, Trajectory
 
 AnyRank = Callable[[bool], bool]
 """Whether a condition holds on any rank that must make the same model calls as this one."""
+_FREE = -1
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to roll out, once or more."""
+
     group: int
     prompt: list[int]
     noise_keys: list[int]
     """One for each rollout wanted."""
+    n_thoughts: list[int] | None = None
+    """For each rollout: so many thoughts, whatever the stop rule says."""
+    latents: Tensor | None = None
+    """[latents, width], to feed in place of the first ones that the model draws."""
 
     def trees(self) -> list["Request"]:
         """The same rollouts, in requests that each fit one tree."""
-        starts = range(0, len(self.noise_keys), MOST_BRANCHES)
-        return [replace(self, noise_keys=self.noise_keys[i : i + MOST_BRANCHES]) for i in starts]
+        cuts = (slice(i, i + MOST_BRANCHES) for i in range(0, len(self.noise_keys), MOST_BRANCHES))
+        keys, counts = self.noise_keys, self.n_thoughts
+        return [replace(self, noise_keys=keys[c], n_thoughts=counts and counts[c]) for c in cuts]
 
 
 class Decoded(NamedTuple):
@@ -54,6 +64,12 @@ def decode(
     keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
     actions = _Actions(policy, limits, keys, temperature)
+    if policy.loop and limits.max_latents:
+        prompts, sampled = [r.prompt for r in requests], None if temperature is None else keys
+        actions.give(
+            slice(None), Thinking(policy, prompts, tree, sampled, limits.max_latents).run()
+        )
+    actions.obey(requests)
 
     cache = TreeKVCache(policy.lm, len(requests))
     hidden = cache.extend(policy.embed(prompt_ids), trunks(prompt_lengths))
@@ -101,24 +117,48 @@ class _Actions:
         self.stop_log_probs = floats(limits.thought_limit)
         self.token_log_probs = floats(limits.max_tokens)
         self.tokens = keys.new_zeros(len(keys), limits.max_tokens)
-        self.n_latents, self.n_tokens = keys.new_zeros(2, len(keys))
+        self.n_latents, self.n_tokens, self.n_given = keys.new_zeros(3, len(keys))
+        self.n_thoughts = torch.full_like(keys, _FREE)
+
+    def give(self, rows: slice, latents: Tensor) -> None:
+        """These rows feed `latents`, [..., slots, width], in place of the first that they draw."""
+        self.latents[rows, : latents.shape[-2]] = latents.to(self.device)
+        self.n_given[rows] = latents.shape[-2]
+
+    def obey(self, requests: Sequence[Request]) -> None:
+        end = 0
+        for request in requests:
+            rows = slice(end, end := end + len(request.noise_keys))
+            if request.latents is not None:
+                self.give(rows, request.latents)
+            if request.n_thoughts:
+                self.n_thoughts[rows] = integers(request.n_thoughts)
 
     def think(self, rows: Tensor, hidden: Tensor, slot: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows that go on thinking, their latents, and the rows that stop."""
         at = send(rows, self.device)
         keys = None if self.keys is None else self.keys[at]
-        gaussian = self.policy.next_latent(hidden)
-        latents = gaussian.mean
+        distribution = self.policy.next_latent(hidden)
+        latents = distribution.mean
         if keys is not None:
-            latents = gaussian.sample(latent_noise(keys, slot, self.policy.width))
+            latents = distribution.sample(latent_noise(keys, slot, self.policy.width))
+        if (is_given := slot < self.n_given[rows]).any():
+            latents = self.latents[at, slot].where(send(is_given, self.device)[:, None], latents)
         self.latents[at, slot] = latents
-        self.latent_log_probs[at, slot] = gaussian.log_prob(latents)
-        self.deviations[at, slot] = (gaussian.log_variance / 2).exp().mean(-1)
+        if self.policy.has_density:
+            self.latent_log_probs[at, slot] = distribution.log_prob(latents)
+            self.deviations[at, slot] = distribution.deviation()
         stoppers = rows[:0]
         thought, within = divmod(slot, self.limits.per_thought)
         if within == 0:
-            log_probs = self.policy.stop_log_probs(latents, self.temperature)
+            so_far, wanted = torch.full_like(rows, thought), self.n_thoughts[rows]
+            log_probs = self.policy.stop_log_probs(latents, so_far, self.temperature)
             decisions = choose(log_probs, keys, Draw.STOP, thought)
+            if (wanted != _FREE).any():
+                is_free, is_due = send(
+                    torch.stack([wanted == _FREE, wanted == thought]), self.device
+                )
+                decisions = decisions.where(is_free, is_due)
             self.stop_log_probs[at, thought] = pick(log_probs, decisions)
             stops = decisions.cpu() == STOP
             rows, latents, stoppers = rows[~stops], take(latents, ~stops), rows[stops]
@@ -165,6 +205,7 @@ class _Actions:
                 stop_log_probs[row, : thoughts + 1],
                 token_log_probs[row, :length],
             )
-            noise = float(deviations[row, : n_latents[row]].mean()) if thoughts else None
+            has_noise = thoughts and self.policy.has_density
+            noise = float(deviations[row, : n_latents[row]].mean()) if has_noise else None
             results.append(Decoded(trajectory, trace, noise))
         return results

@@ -7,6 +7,9 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+_STRIDE = 3
+"""Fixed: a new kind of draw needs a stream of its own, or every stored run's noise would change."""
+
 
 class Draw(IntEnum):
     LATENT = 0
@@ -21,7 +24,7 @@ def noise_key(seed: int, step: int, place: int, sample: int) -> int:
 
 def uniform(keys: Tensor, draw: Draw, time: Tensor | int, width: int = 1) -> Tensor:
     """[keys, width] values strictly between 0 and 1."""
-    stream = _splitmix(keys, time * len(Draw) + draw)
+    stream = _splitmix(keys, time * _STRIDE + draw)
     bits = _splitmix(stream[:, None], torch.arange(width, device=keys.device))
     return (_high_bits(bits, 23).float() + 0.5) / 2**23
 

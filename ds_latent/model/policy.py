@@ -1,98 +1,54 @@
-"""The policy: a causal LM with a latent head and a stop head."""
+"""The policy: a causal LM with a latent, a stop rule and, perhaps, a loop of its own."""
 
-import math
-from typing import NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ds_latent.common.errors import UserError
 from ds_latent.model.kernels.indices import send
 from ds_latent.model.kernels.linear import open_pool, tune_linear_layers
+from ds_latent.model.latents import Point
+from ds_latent.model.spec import ModelSpec
 
-STOP = 1
-NEVER = -1e4
-"""A logit that is never chosen."""
-_NO_NOISE = -80.0
-
-
-class Gaussian(NamedTuple):
-    """In fp32 whatever the model's type: a density summed over the width needs it."""
-
-    mean: Tensor
-    log_variance: Tensor
-
-    def sample(self, noise: Tensor) -> Tensor:
-        return self.mean + (self.log_variance / 2).exp() * noise
-
-    def log_prob(self, latents: Tensor) -> Tensor:
-        distance = (latents - self.mean).square() * (-self.log_variance).exp()
-        return -0.5 * (distance + self.log_variance + math.log(2 * math.pi)).sum(-1)
-
-    def kl_to_standard(self) -> Tensor:
-        """The mean over dimensions."""
-        return 0.5 * (self.mean.square() + self.log_variance.exp() - 1 - self.log_variance).mean(-1)
-
-    def kl_to(self, other: "Gaussian") -> Tensor:
-        """The mean over dimensions."""
-        mean = (self.mean - other.mean) * (-other.log_variance / 2).exp()
-        return Gaussian(mean, self.log_variance - other.log_variance).kl_to_standard()
-
-
-class LatentHead(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc = nn.Sequential(
-            nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.LayerNorm(width)
-        )
-        self.mean = nn.Linear(width, width)
-        self.log_var = nn.Linear(width, width)
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.fc(hidden)
-        return self.mean(features).float(), self.log_var(features).float()
-
-
-class StopHead(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 2))
-
-    def forward(self, latents: Tensor) -> Tensor:
-        return self.fc(latents).float()
-
-
-class HiddenState(nn.Module):
-    """Coconut's latent: the hidden state, with noise too small for fp32 to add."""
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return hidden.float(), torch.full_like(hidden, _NO_NOISE, dtype=torch.float32)
-
-
-class NeverStop(nn.Module):
-    def forward(self, latents: Tensor) -> Tensor:
-        logits = latents.new_zeros(len(latents), 2, dtype=torch.float32)
-        logits[:, STOP] = NEVER
-        return logits
+ATTRIBUTES = {"latent": "latent_head", "stop_rule": "stop_head", "loop": "loop"}
+"""Where each kind of part sits. Stored weights are named after these."""
 
 
 class Policy(nn.Module):
-    def __init__(self, lm: PreTrainedModel, heads: bool) -> None:
+    def __init__(self, lm: PreTrainedModel, spec: ModelSpec) -> None:
         super().__init__()
-        self.width = width_of(lm)
+        self.width, self.has_density = width_of(lm), spec.has_density
         self.lm = lm
-        self.latent_head = LatentHead(self.width) if heads else HiddenState()
-        self.stop_head = StopHead(self.width) if heads else NeverStop()
+        self.latent_head = spec.latent.built(self.width)
+        self.stop_head = spec.stop_rule.built(self.width)
+        self.loop = spec.parts["loop"].built(self.width) if "loop" in spec.parts else None
         tune_linear_layers(self.latent_head)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return embed(self.lm, tokens)
 
-    def next_latent(self, hidden: Tensor) -> Gaussian:
-        return Gaussian(*self.latent_head(hidden))
+    def next_latent(self, hidden: Tensor) -> Any:
+        """The `Distribution` that follows `hidden`, [rows, width].
 
-    def stop_log_probs(self, latents: Tensor, temperature: float) -> Tensor:
-        return (self.stop_head(latents.to(self.lm.dtype)) / temperature).log_softmax(-1)
+        In fp32 whatever the model's type: a density summed over the width needs that.
+        """
+        found = self.latent_head(hidden, self.lm)
+        found = Point(found) if isinstance(found, Tensor) else found
+        if not hasattr(found, "_fields") or getattr(found.mean, "shape", None) != hidden.shape:
+            raise UserError(
+                f"the latent {type(self.latent_head).__name__} should return a tensor of shape "
+                f"{list(hidden.shape)}, or a NamedTuple with such a `mean`"
+            )
+        return type(found)(*(field.float() for field in found))
+
+    def stop_log_probs(self, latents: Tensor, thought: Tensor, temperature: float) -> Tensor:
+        """[rows, 2], from `latents` [rows, width] and the number of thoughts before each."""
+        logits = self.stop_head(latents.to(self.lm.dtype), send(thought, latents.device))
+        if logits.shape != (len(latents), 2):
+            name, shape = type(self.stop_head).__name__, list(logits.shape)
+            raise UserError(f"the stop rule {name} returned shape {shape}, not [rows, 2]")
+        return (logits.float() / temperature).log_softmax(-1)
 
 
 def width_of(lm: PreTrainedModel) -> int:

@@ -1,58 +1,33 @@
 """LatentReasoner: a policy and its explainer, from questions to answers."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ds_latent.common import progress
 from ds_latent.common.errors import UserError
+from ds_latent.data.outputs import text_after_thoughts
 from ds_latent.model.decoding import AnyRank, Request, decode
 from ds_latent.model.explainer import Explainer
+from ds_latent.model.generation import Generation
 from ds_latent.model.io import folder as model_folder
 from ds_latent.model.io.weights import distinct_weights
-from ds_latent.model.noise import noise_key
+from ds_latent.model.kernels.indices import send
 from ds_latent.model.policy import Policy
+from ds_latent.model.replay import replay
+from ds_latent.model.requests import Latents, make_requests
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
-from ds_latent.model.trajectory import Trace, Trajectory
-from ds_latent.rewards.answers import extract_answer
 
-Rows = TypeVar("Rows", Sequence[Request], torch.Tensor)
+Rows = TypeVar("Rows", Sequence[Request], Sequence[Generation], Tensor)
 
-
-@dataclass
-class Generation:
-    output: str
-    """All the text that the model wrote after its thoughts."""
-    truncated: bool
-    """The output reached prompt.max_answer_tokens before it ended."""
-    n_latents: int
-    trajectory: Trajectory = field(repr=False)
-    trace: Trace | None = field(repr=False, compare=False)
-    latent_noise: float | None = None
-    """The mean standard deviation that the latent head gave its latents."""
-    thoughts: list[str] | None = None
-    """Each thought as the explainer reads it; None where they were not decoded."""
-    truncated_thoughts: int = 0
-    explain_logprob: float | None = None
-    """The explainer's summed log-probability of what it wrote, averaged over the thoughts."""
-
-    @property
-    def answer(self) -> str | None:
-        """The text after `###`; None unless the output holds exactly one."""
-        return extract_answer(self.output)
-
-    @property
-    def n_thoughts(self) -> int:
-        return self.trajectory.n_thoughts
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.trajectory.tokens
+# Each has logits over the whole vocabulary.
+_ANSWER_TOKENS_AT_ONCE = 1024
 
 
 class LatentReasoner(nn.Module):
@@ -65,22 +40,32 @@ class LatentReasoner(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, folder: str | PathLike[str], device: str | torch.device | None = None
+        cls,
+        folder: str | PathLike[str],
+        device: str | torch.device | None = None,
+        parts: Iterable[Any] = (),
     ) -> Self:
-        """Load a model folder or a hub name in fp32, by default onto a GPU if there is one."""
-        folder = model_folder.fetch(Path(folder))
-        spec = model_folder.read_spec(folder)
-        policy = model_folder.read_policy(folder, spec.settings.heads)
-        explainer = model_folder.read_explainer(folder, policy.width) if spec.explainer else None
+        """Load a model folder or a hub name in fp32, by default onto a GPU if there is one.
+
+        `parts` are your own latent, stop rule or loop, if it was trained with any: objects,
+        classes, or `file.py:Name`.
+        """
+        with progress.working(f"Loading {folder}", routine=True):
+            folder = model_folder.fetch(Path(folder))
+            spec = model_folder.read_spec(folder).with_recorded_parts(folder, parts)
+            policy = model_folder.read_policy(folder, spec)
+            explainer = (
+                model_folder.read_explainer(folder, policy.width) if spec.explainer else None
+            )
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         return cls(spec, policy, explainer).to(device)
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         with model_folder.writing_model_folder(Path(folder), self.spec.settings) as draft:
             self.spec.write(draft)
-            for name, part in ((POLICY, self.policy), (EXPLAINER, self.explainer)):
-                if part:
-                    model_folder.write_weights(draft / name, distinct_weights(part))
+            for name, network in ((POLICY, self.policy), (EXPLAINER, self.explainer)):
+                if network:
+                    model_folder.write_weights(draft / name, distinct_weights(network))
 
     def generate(
         self,
@@ -89,72 +74,121 @@ class LatentReasoner(nn.Module):
         temperature: float | None = None,
         seed: int = 0,
         samples: int = 1,
+        max_thoughts: int | None = None,
+        latents: Latents | None = None,
     ) -> list[Generation]:
-        """`samples` generations for each question. Without a temperature, nothing is sampled."""
-        questions = [questions] if isinstance(questions, str) else questions
-        names = [f"question {number}" for number in range(1, len(questions) + 1)]
-        for name, question in zip(names, questions, strict=True):
-            if not question.strip():
-                raise UserError(f"{name} is empty")
+        """`samples` generations for each question. Without a temperature, nothing is sampled.
+
+        `max_thoughts` replaces the model's own thought limit. `latents`, for each question
+        [thoughts, latents in a thought, width], are fed in place of the model's own thinking.
+        """
         if temperature is not None and not temperature > 0:
             raise UserError(f"the temperature should be above 0, not {temperature}")
-        prompts = self.spec.prompts([question.strip() for question in questions])
-        self.spec.check_fit(names, [len(p) + self.spec.rollout_length for p in prompts])
-        requests = [
-            Request(place, prompt, [noise_key(seed, 0, place, n) for n in range(samples)])
-            for place, prompt in enumerate(prompts)
-        ]
-        generations = self.roll_out(requests, temperature)
+        spec, requests = make_requests(
+            self.spec, self.policy.width, questions, seed, samples, max_thoughts, latents
+        )
+        with progress.working("Answering", len(requests) * samples) as task:
+            generations = self.roll_out(requests, temperature, spec=spec, task=task)
         if explain and self.explainer:
-            self.explain(generations)
+            thoughts = sum(generation.n_thoughts for generation in generations)
+            with progress.working("Explaining thoughts", thoughts) as task:
+                self.explain(generations, task=task)
         return generations
 
-    def roll_out(
-        self, requests: Sequence[Request], temperature: float | None, any_rank: AnyRank = bool
-    ) -> list[Generation]:
-        lm_spec, limits = self.spec.policy, self.spec.limits
-        trees = [tree for request in requests for tree in request.trees()]
-        sizes = [len(t.prompt) + len(t.noise_keys) * self.spec.rollout_length for t in trees]
-        return [
-            Generation(
-                output=lm_spec.decode(trajectory.tokens),
-                truncated=not lm_spec.is_finished(trajectory.tokens),
-                n_latents=trajectory.n_thoughts * limits.per_thought,
-                trajectory=trajectory,
-                trace=trace,
-                latent_noise=noise,
-            )
-            for part in _parts(trees, max(sizes, default=1), self.token_budget, any_rank)
-            for trajectory, trace, noise in decode(self.policy, limits, part, temperature, any_rank)
-        ]
+    @torch.no_grad()
+    def log_likelihood(
+        self,
+        questions: str | Sequence[str],
+        answers: str | Sequence[str],
+        max_thoughts: int | None = None,
+        latents: Latents | None = None,
+    ) -> list[float]:
+        """For each question: the log-probability of writing `### answer` and ending, after the
+        thoughts that `generate` has with the same arguments."""
+        answers = [answers] if isinstance(answers, str) else list(answers)
+        spec, requests = make_requests(
+            self.spec, self.policy.width, questions, 0, 1, max_thoughts, latents
+        )
+        if len(answers) != len(requests):
+            raise UserError(f"there are {len(requests)} questions and {len(answers)} answers")
+        texts = spec.policy.encode_targets([text_after_thoughts((), a) for a in answers])
+        thinker = replace(spec, settings=replace(spec.settings, max_answer_tokens=1))
+        generations = self.roll_out(requests, None, spec=thinker)
+        for generation, tokens in zip(generations, texts, strict=True):
+            generation.trajectory = replace(generation.trajectory, tokens=tokens)
+        sizes = [len(g.trajectory.prompt) + g.n_latents + len(g.tokens) for g in generations]
+        spec.check_fit([f"answer {number}" for number in range(1, len(sizes) + 1)], sizes)
+        longest = max(map(len, texts), default=1)
+        budget = min(self.token_budget, max(sizes, default=1) * _ANSWER_TOKENS_AT_ONCE // longest)
+        totals: list[float] = []
+        for part in _slices(generations, max(sizes, default=1), budget):
+            drawn = torch.from_numpy(np.concatenate([g.trace.latents for g in part if g.trace]))
+            trajectories, device = [g.trajectory for g in part], self.policy.lm.device
+            result = replay(self.policy, spec.limits, trajectories, drawn.to(device))
+            sums = torch.zeros(len(part), device=device)
+            owners = send(result.token_owner, device)
+            totals += sums.index_add_(0, owners, result.token_log_probs).tolist()
+        return totals
 
-    def explain(self, generations: Sequence[Generation], any_rank: AnyRank = bool) -> None:
+    def roll_out(
+        self,
+        requests: Sequence[Request],
+        temperature: float | None,
+        any_rank: AnyRank = bool,
+        spec: ModelSpec | None = None,
+        task: progress.Task | None = None,
+    ) -> list[Generation]:
+        """A generation for each noise key of each request. `spec` gives other limits than ours."""
+        spec = spec or self.spec
+        trees = [tree for request in requests for tree in request.trees()]
+        sizes = [len(t.prompt) + len(t.noise_keys) * spec.rollout_length for t in trees]
+        per_thought, generations = spec.settings.per_thought, []
+        for part in _slices(trees, max(sizes, default=1), self.token_budget, any_rank):
+            decoded = decode(self.policy, spec.limits, part, temperature, any_rank)
+            generations += [
+                Generation(
+                    output=spec.policy.decode(trajectory.tokens),
+                    truncated=not spec.policy.is_finished(trajectory.tokens),
+                    n_latents=trajectory.n_thoughts * per_thought,
+                    trajectory=trajectory,
+                    trace=trace,
+                    latent_noise=noise,
+                    per_thought=per_thought,
+                )
+                for trajectory, trace, noise in decoded
+            ]
+            if task:
+                task.done = len(generations)
+        return generations
+
+    def explain(
+        self,
+        generations: Sequence[Generation],
+        any_rank: AnyRank = bool,
+        task: progress.Task | None = None,
+    ) -> None:
         """Decode the generations' thoughts into them."""
-        lm_spec, settings = self.spec.explainer, self.spec.settings
-        assert self.explainer and lm_spec
+        text, settings = self.spec.explainer, self.spec.settings
+        assert self.explainer and text
         per_thought, limit = settings.per_thought, settings.max_explanation_tokens
         fed = [g.trace.latents[: g.n_latents] for g in generations if g.trace]
         latents = np.concatenate([np.empty((0, self.policy.width), np.float32), *fed])
         thoughts = torch.from_numpy(latents).unflatten(0, (-1, per_thought))
-        explained = iter(
-            [
-                explanation
-                for part in _parts(thoughts, per_thought + limit, self.token_budget, any_rank)
-                for explanation in self.explainer.explain(
-                    part.to(self.explainer.lm.device), lm_spec.eos, limit, any_rank
-                )
-            ]
-        )
+        explanations = []
+        for part in _slices(thoughts, per_thought + limit, self.token_budget, any_rank):
+            on_device = part.to(self.explainer.lm.device)
+            explanations += self.explainer.explain(on_device, text.eos, limit, any_rank)
+            if task:
+                task.done = len(explanations)
+        explained = iter(explanations)
         for generation in generations:
             own = [next(explained) for _ in range(generation.n_thoughts)]
-            generation.thoughts = [lm_spec.decode(tokens).strip() for tokens, _ in own]
-            generation.truncated_thoughts = sum(
-                not lm_spec.is_finished(tokens) for tokens, _ in own
-            )
+            generation.thoughts = [text.decode(tokens).strip() for tokens, _ in own]
+            generation.truncated_thoughts = sum(not text.is_finished(tokens) for tokens, _ in own)
             generation.explain_logprob = sum(p for _, p in own) / len(own) if own else None
 
 
-def _parts(items: Rows, item_size: int, budget: int, any_rank: AnyRank) -> Iterator[Rows]:
+def _slices(items: Rows, item_size: int, budget: int, any_rank: AnyRank = bool) -> Iterator[Rows]:
     """Slices within the budget, then empty ones for as long as another rank has more."""
     start, length = 0, max(1, budget // item_size)
     while any_rank(start < len(items)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,28 +10,37 @@ from torch import Tensor
 from ds_latent.model.kernels.indices import integers, pack, send, spans, take
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, tree_numbers, trunks
 from ds_latent.model.noise import latent_noise
-from ds_latent.model.policy import Gaussian, Policy, pick, token_log_probs
+from ds_latent.model.policy import Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
+from ds_latent.model.thinking import Thinking
 from ds_latent.model.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Each trajectory's latents, stop decisions and tokens, end to end in trajectory order: no padding.
+    """The latents, stop decisions and tokens of all trajectories, end to end with no padding.
 
-    The trajectory numbers and the masks are on the host.
+    An owner is the number of a trajectory. Owners and masks are on the host.
     """
 
-    gaussian: Gaussian
+    distribution: Any
+    """The `Distribution` that each drawn latent came from."""
     latents: Tensor
+    """[drawn, width], in fp32."""
     latent_owner: Tensor
+    """[drawn]"""
     is_fed: Tensor
-    """False for a latent that triggered a stop and was dropped."""
+    """[drawn]: False for a latent that triggered a stop and was dropped."""
     is_asked: Tensor
-    """True for a latent that the stop head judged; one for each stop log-probability."""
+    """[drawn]: True for a latent that the stop rule judged."""
     stop_log_probs: Tensor
+    """[decisions]: of the decision that the trajectory took."""
     token_owner: Tensor
+    """[tokens]"""
     token_log_probs: Tensor
+    """[tokens]"""
+    hidden: Tensor
+    """[tokens, width]: the last hidden state that each token is predicted from."""
 
     @property
     def choice_owner(self) -> Tensor:
@@ -45,24 +55,31 @@ def replay(
     latents: Tensor | None = None,
     temperature: float = 1.0,
 ) -> Replay:
-    """Given latents are fixed inputs, and one pass does. Otherwise the latent loop runs with each
-    trajectory's own noise, and gradients flow through it."""
+    """Given `latents`, [drawn, width], are fixed inputs, and one pass does. Otherwise the latent
+    loop runs with each trajectory's own noise, and gradients flow through it."""
     batch = _Batch(policy, limits, trajectories)
+    if latents is None and policy.loop and limits.max_latents:
+        latents = batch.run_own_loop(limits.max_latents)
     if latents is None:
-        gaussian, latents, text_hidden = batch.run_loop()
+        distribution, latents, text_hidden = batch.run_loop()
     else:
-        gaussian, text_hidden = batch.run_once(latents)
+        distribution, text_hidden = batch.run_once(latents)
     is_asked = batch.slot % limits.per_thought == 0
-    decisions = (~batch.is_fed[is_asked]).long()
+    decisions, thought = (
+        (~batch.is_fed[is_asked]).long(),
+        batch.slot[is_asked] // limits.per_thought,
+    )
+    stop_log_probs = policy.stop_log_probs(take(latents, is_asked), thought, temperature)
     return Replay(
-        gaussian=gaussian,
+        distribution=distribution,
         latents=latents,
         latent_owner=batch.latent_owner,
         is_fed=batch.is_fed,
         is_asked=is_asked,
-        stop_log_probs=pick(policy.stop_log_probs(take(latents, is_asked), temperature), decisions),
+        stop_log_probs=pick(stop_log_probs, decisions),
         token_owner=batch.text_places.branch,
         token_log_probs=pick(token_log_probs(policy.lm, text_hidden, temperature), batch.targets),
+        hidden=text_hidden,
     )
 
 
@@ -79,7 +96,8 @@ class _Batch:
         self.tree = integers(trees)
         self.keys = integers(trajectory.noise_key for trajectory in trajectories)
 
-        self.prompt_ids, prompt_lengths = pack(list(prompts.values()))
+        self.prompts = list(prompts.values())
+        self.prompt_ids, prompt_lengths = pack(self.prompts)
         self.prompt_places = trunks(prompt_lengths)
         self.prompt_length = prompt_lengths[self.tree]
         self.prompt_end = (prompt_lengths.cumsum(0) - 1)[self.tree]
@@ -94,7 +112,13 @@ class _Batch:
         trajectory, offset = spans(lengths)
         self.text_places = self._after_prompt(trajectory, self.n_latents[trajectory] + offset)
 
-    def run_once(self, latents: Tensor) -> tuple[Gaussian, Tensor]:
+    def run_own_loop(self, slots: int) -> Tensor:
+        """The drawn latents, as the policy's `Loop` part computes them."""
+        every = Thinking(self.policy, self.prompts, self.tree, self.keys, slots).run()
+        return take(every.flatten(0, 1), self.latent_owner * slots + self.slot)
+
+    def run_once(self, latents: Tensor) -> tuple[Any, Tensor]:
+        """The latents' distribution, and the texts' hidden states."""
         n_prompt, n_text = len(self.prompt_ids), len(self.text_ids)
         embedded = self.policy.embed(torch.cat([self.prompt_ids, self.text_ids]))
         fed = self._after_prompt(self.latent_owner[self.is_fed], self.slot[self.is_fed])
@@ -102,13 +126,13 @@ class _Batch:
             torch.cat([embedded, take(latents, self.is_fed).to(embedded.dtype)]),
             Places.join(self.prompt_places, self.text_places, fed),
         )
-        # A trajectory's first latent comes from its prompt's end; the others from the latent before.
+        # A first latent comes from its prompt's end, and the others from the latent before.
         previous = n_prompt + n_text + self.is_fed.cumsum(0) - self.is_fed.long() - 1
         source = torch.where(self.slot == 0, self.prompt_end[self.latent_owner], previous)
-        gaussian = self.policy.next_latent(take(hidden, source))
-        return gaussian, hidden[n_prompt : n_prompt + n_text]
+        return self.policy.next_latent(take(hidden, source)), hidden[n_prompt : n_prompt + n_text]
 
-    def run_loop(self) -> tuple[Gaussian, Tensor, Tensor]:
+    def run_loop(self) -> tuple[Any, Tensor, Tensor]:
+        """Latent by latent: their distribution, the latents, and the texts' hidden states."""
         policy = self.policy
         embedded = policy.embed(torch.cat([self.prompt_ids, self.text_ids]))
         prompt, text = embedded.split([len(self.prompt_ids), len(self.text_ids)])
@@ -117,33 +141,34 @@ class _Batch:
         # Time order: all trajectories' first latents, then all their second ones, and so on.
         by_time = self.slot.argsort(stable=True)
         sizes = torch.bincount(self.slot, minlength=self.depth + 1).tolist()
-        trajectory, is_fed = self.latent_owner[by_time], self.is_fed[by_time]
-        keys, slots = send(torch.stack([self.keys[trajectory], self.slot[by_time]]), hidden.device)
+        owner, is_fed = self.latent_owner[by_time], self.is_fed[by_time]
+        keys, slots = send(torch.stack([self.keys[owner], self.slot[by_time]]), hidden.device)
         noise = latent_noise(keys, slots, policy.width)
-        by_slot = list(
-            zip(*(part.split(sizes) for part in (trajectory, is_fed, noise)), strict=True)
-        )
-        drawn = []
+        by_slot = list(zip(*(part.split(sizes) for part in (owner, is_fed, noise)), strict=True))
+        distributions, drawn = [], []
 
         def draw(slot: int, hidden: Tensor) -> tuple[Tensor, Places]:
-            """At the cap no trajectory draws a latent; otherwise every trajectory that was fed one does."""
-            trajectories, feeds, draws = by_slot[slot]
-            gaussian = policy.next_latent(hidden[: len(trajectories)])
-            latents = gaussian.sample(draws)
-            drawn.append(torch.stack([*gaussian, latents], 1))
-            return take(latents, feeds).to(text.dtype), self._after_prompt(
-                trajectories[feeds], slot
-            )
+            """Draw this slot's latents, and return those that are fed, with their places.
 
-        fed, places = draw(0, take(hidden, self.prompt_end[trajectory[: sizes[0]]]))
+            The first rows of `hidden` are the trajectories that fed a latent in the slot before.
+            Past the thought limit there is no slot, and nothing is drawn.
+            """
+            owners, feeds, draws = by_slot[slot]
+            distributions.append(policy.next_latent(hidden[: len(owners)]))
+            drawn.append(distributions[-1].sample(draws))
+            return take(drawn[-1], feeds).to(text.dtype), self._after_prompt(owners[feeds], slot)
+
+        fed, places = draw(0, take(hidden, self.prompt_end[owner[: sizes[0]]]))
         for slot in range(1, self.depth):
             fed, places = draw(slot, self.cache.extend(fed, places))
         # The texts wait for no later latent, so they share the last ones' pass.
         hidden = self.cache.extend(torch.cat([fed, text]), Places.join(places, self.text_places))
         if self.depth:
             draw(self.depth, hidden)
-        mean, log_variance, latents = take(torch.cat(drawn), by_time.argsort()).unbind(1)
-        return Gaussian(mean, log_variance), latents, hidden[len(fed) :]
+        by_owner = by_time.argsort()
+        columns = (*zip(*distributions, strict=True), drawn)
+        *fields, latents = (take(torch.cat([*column]), by_owner) for column in columns)
+        return type(distributions[0])(*fields), latents, hidden[len(fed) :]
 
-    def _after_prompt(self, trajectory: Tensor, offset: Tensor | int) -> Places:
-        return Places(self.tree[trajectory], trajectory, self.prompt_length[trajectory] + offset)
+    def _after_prompt(self, owner: Tensor, offset: Tensor | int) -> Places:
+        return Places(self.tree[owner], owner, self.prompt_length[owner] + offset)

@@ -1,9 +1,19 @@
 """What a model needs to know, beyond its weights, to think and answer."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass as checked_dataclass
+
+
+@checked_dataclass(frozen=True)
+class PartRecord:
+    """What is stored of a part, in place of its code."""
+
+    name: str
+    """`file.py:Name`, or just the name of one of ours."""
+    options: dict[str, Any]
 
 
 @checked_dataclass(frozen=True)
@@ -23,11 +33,15 @@ class ModelSettings:
     max_answer_tokens: PositiveInt = 128
     max_explanation_tokens: PositiveInt = 16
     heads: bool = True
-    """Without them, a latent is the hidden state itself and every rollout has `stage` thoughts."""
+    """A Gaussian head and a stop head. Otherwise the hidden state, and a fixed count."""
+    parts: dict[str, PartRecord] = field(default_factory=dict)
+    """By kind, those that replace the two above; and the last run's method and loss terms."""
+    matcher: str | None = None
+    """The name of the user's matcher that judged its answers."""
     base_model: str | None = None
     """The name of the LM that training began with."""
     hold_outs: dict[str, str] = field(default_factory=dict)
-    """How each data set that it was trained on was first cut, by the set's fingerprint."""
+    """From format 2: how each data set that it was trained on was cut, by the set's fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +50,10 @@ class RolloutLimits:
 
     per_thought: int
     thought_limit: int
+    """The curriculum's present stage, or the caller's budget."""
     max_tokens: int
     end_latent: int
+    """The id of the token that ends the thinking."""
     eos: tuple[int, ...]
 
     @property

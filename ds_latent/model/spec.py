@@ -1,18 +1,25 @@
 """A reasoner without its weights: enough to check the data, and to build the model on any rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from ds_latent.common.errors import UserError, first_line
 from ds_latent.common.files import short_name
+from ds_latent.common.user_code import own_name
 from ds_latent.config.schema import CHAT, Config
+from ds_latent.data.seen import read_seen, write_seen
 from ds_latent.model.architecture import rope_switch, text_config
 from ds_latent.model.io.hub_cache import locate
+from ds_latent.model.latents import GaussianHead, HiddenState
+from ds_latent.model.parts import Latent, Part, StopRule, require_parts
 from ds_latent.model.settings import ModelSettings, RolloutLimits
+from ds_latent.model.stop_rules import FixedCount, StopHead
 from ds_latent.model.text import END_LATENT, LATENT_TOKENS, LMSpec
 
 POLICY, EXPLAINER = "policy", "explainer"
@@ -23,6 +30,37 @@ class ModelSpec:
     settings: ModelSettings
     policy: LMSpec
     explainer: LMSpec | None
+    seen: np.ndarray | None = field(default=None, compare=False)
+    """The hashes of the questions that it was trained on; None if it kept no record."""
+    parts: Mapping[str, Part] = field(default_factory=dict)
+    """By kind, and not yet built: the model's parts that `settings.parts` names."""
+
+    @property
+    def latent(self) -> Latent:
+        usual = GaussianHead if self.settings.heads else HiddenState
+        return cast(Latent, self.parts["latent"] if "latent" in self.parts else usual())
+
+    @property
+    def stop_rule(self) -> StopRule:
+        usual = StopHead if self.settings.heads else FixedCount
+        return cast(StopRule, self.parts["stop_rule"] if "stop_rule" in self.parts else usual())
+
+    @property
+    def has_density(self) -> bool:
+        """A loop of its own draws each latent from other inputs than those that end up fed."""
+        return self.latent.has_density and "loop" not in self.parts
+
+    def has_part(self, kind: str, part: Part) -> bool:
+        """Whether the model was trained with a part of this one's class and options."""
+        usual = {"latent": self.latent.record(), "stop_rule": self.stop_rule.record()}
+        own, other = (usual | self.settings.parts).get(kind), part.record()
+        return bool(
+            own and (own_name(own.name), own.options) == (own_name(other.name), other.options)
+        )
+
+    def with_recorded_parts(self, model: object, given: Iterable[Any]) -> "ModelSpec":
+        """Refuses unless `given` holds the outside parts that the model was trained with."""
+        return replace(self, parts=require_parts(model, self.settings.parts, given))
 
     @property
     def limits(self) -> RolloutLimits:
@@ -67,11 +105,12 @@ class ModelSpec:
                 lm_spec.config.save_pretrained(folder / name)
                 lm_spec.generation.to_json_file(folder / name / "generation_config.json")
                 lm_spec.tokenizer.save_pretrained(folder / name, save_jinja_files=False)
+        write_seen(folder, self.seen)
 
     @staticmethod
     def read(folder: Path, settings: ModelSettings) -> "ModelSpec":
         explainer = read_lm_spec(folder / EXPLAINER) if (folder / EXPLAINER).is_dir() else None
-        return ModelSpec(settings, read_lm_spec(folder / POLICY), explainer)
+        return ModelSpec(settings, read_lm_spec(folder / POLICY), explainer, read_seen(folder))
 
     @staticmethod
     def of_language_models(policy: str, explainer: str | None) -> "ModelSpec":
@@ -80,7 +119,8 @@ class ModelSpec:
         # Some models have spare rows already.
         lm_spec.config.vocab_size = max(lm_spec.config.vocab_size, len(lm_spec.tokenizer))
         settings = ModelSettings(base_model=short_name(policy), wraps_prompt=False)
-        return ModelSpec(settings, lm_spec, read_lm_spec(explainer) if explainer else None)
+        reader = read_lm_spec(explainer) if explainer else None
+        return ModelSpec(settings, lm_spec, reader, seen=np.empty(0, np.int64))
 
     def configured(self, config: Config) -> "ModelSpec":
         """With the latent and prompt settings that the config gives."""

@@ -13,6 +13,7 @@ from ds_latent.common.errors import UserError
 from ds_latent.report.curves import charts, stages
 from ds_latent.report.facts import facts
 from ds_latent.report.rollouts import rollout_steps, saved_rollouts
+from ds_latent.runs.outputs import claim_output
 from ds_latent.runs.run_folder import MANIFEST, RunFolder, best_step, read_lines
 
 
@@ -23,6 +24,7 @@ def write_report(folder: Path, steps: Sequence[int] | None = None, out: Path | N
         inside = sorted(manifest.parent for manifest in folder.glob(f"*/{MANIFEST}"))
         hint = f"; it holds {', '.join(map(str, inside))}" if inside else ""
         raise UserError(f"{folder} is not a run folder{hint}")
+    target = claim_output(out, "an earlier report", _is_report) if out else folder / "report.html"
     metrics, evaluations = read_lines(run.metrics), read_lines(run.evaluations)
     best = best_step(evaluations)
     log = run.log.read_text(encoding="utf-8").splitlines() if run.log.exists() else []
@@ -45,9 +47,12 @@ def write_report(folder: Path, steps: Sequence[int] | None = None, out: Path | N
         # Without a `<`, no text can end the element that holds it.
         content=json.dumps(content, separators=(",", ":")).replace("<", "\\u003c"),
     )
-    out = out or folder / "report.html"
-    files.write_text(out, page)
-    return out
+    files.write_text(target, page)
+    return out or target
+
+
+def _is_report(start: bytes) -> bool:
+    return b"<title>ds-latent</title>" in start[:1000]
 
 
 def _asset(name: str) -> str:

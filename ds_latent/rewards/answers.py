@@ -2,6 +2,7 @@
 
 import re
 
+from ds_latent.data.outputs import extract_answer
 from ds_latent.data.solutions import ANSWER_MARK
 from ds_latent.rewards.latex import latex_match
 from ds_latent.rewards.notation import bare, squeezed
@@ -15,12 +16,6 @@ _LETTER = re.compile(r"(?:option |choice )?[(\[]? ?([a-z]) ?[)\]]?", re.IGNORECA
 # (B) before that option's text, if it names no second one.
 _OPTION = re.compile(r"\(?([A-J])\) (?!.*\b(?:[A-J]|or)\b)[\w$\\].*")
 _MIXED_NUMBER = re.compile(r"(?<![\w.^])(\d+) (\d+)/(\d+)(?![.\d])")
-
-
-def extract_answer(output: str) -> str | None:
-    """The text after the output's one answer mark; None where it has none or several."""
-    _, mark, answer = output.partition(ANSWER_MARK)
-    return answer.strip() if mark and ANSWER_MARK not in answer else None
 
 
 def is_well_formed(output: str) -> bool:

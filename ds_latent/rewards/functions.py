@@ -1,23 +1,18 @@
-"""Load users' reward functions, call them, and check what they return."""
+"""Call users' reward functions, and check what they return."""
 
-import importlib
-import importlib.util
-import inspect
 import json
 import math
-import sys
-import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from ds_latent.common.errors import UserError
+from ds_latent.common.files import strict_json
+from ds_latent.common.user_code import Function, own_name
 from ds_latent.config.schema import RewardFunctionConfig
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "thoughts", "answer")
+LATENTS = "latents"
+"""Given only to a function that names it, unless the data has a column of that name."""
 
 
 @dataclass(frozen=True)
@@ -29,28 +24,28 @@ class Result:
 
 class RewardFunction:
     def __init__(self, config: RewardFunctionConfig, columns: Collection[str]) -> None:
-        self.source, self.weight = config.name, config.weight
-        self.name = config.name.rpartition(":")[2]
-        self._function = load_function(config.name, self.error)
-        signature = inspect.signature(self._function)
+        self.name, self.weight = own_name(config.name), config.weight
+        self.function = Function(config.name, "the reward function")
+        self.error, signature = self.function.error, self.function.signature
         takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         offered = [*ARGUMENTS, *columns]
         self.arguments = [name for name in offered if takes_all or name in signature.parameters]
         self.reads_thoughts = "thoughts" in self.arguments
+        self.reads_latents = LATENTS in signature.parameters and LATENTS not in columns
         if hidden := set(columns) & set(ARGUMENTS):
             raise self.error(f"gets `{min(hidden)}` from the trainer: rename that data column")
         try:
-            signature.bind(**dict.fromkeys(self.arguments))
+            signature.bind(**dict.fromkeys(self.arguments + [LATENTS] * self.reads_latents))
         except TypeError as error:
             raise self.error(f"is called with {', '.join(offered)}, but is {error}") from None
 
     def __call__(self, lists: Mapping[str, list[Any]]) -> list[Result]:
         count = len(lists["completions"])
-        try:
-            # A copy, so that a function that edits its arguments changes no record.
-            returned = self._function(**_plain({name: lists[name] for name in self.arguments}))
-        except (Exception, SystemExit) as error:
-            raise self.error(describe_raised(error)) from None
+        # Copies, so that a function that edits its arguments changes no record.
+        arguments = _plain({name: lists[name] for name in self.arguments})
+        if self.reads_latents:
+            arguments[LATENTS] = [latents.clone() for latents in lists[LATENTS]]
+        returned = self.function(**arguments)
         try:
             results = _plain(returned)
         except (TypeError, ValueError) as error:
@@ -61,9 +56,6 @@ class RewardFunction:
             raise self.error(f"returned {len(results)} results for {count} rollouts")
         return [self._result(*pair) for pair in zip(results, lists["prompts"], strict=True)]
 
-    def error(self, complaint: str) -> UserError:
-        return UserError(f"the reward function {self.source} {complaint}")
-
     def _result(self, returned: Any, question: str) -> Result:
         extras = dict(returned) if isinstance(returned, dict) else {"score": returned}
         if "score" not in extras:
@@ -72,25 +64,7 @@ class RewardFunction:
         if score is not None and not (isinstance(score, int | float) and math.isfinite(score)):
             shown = json.dumps(score)
             raise self.error(f"returned {shown:.60}, not a finite number, for {question!r:.80}")
-        # Strict JSON has no NaN or infinity; an extra that is one becomes null.
-        extras = json.loads(json.dumps(extras), parse_constant=lambda _: None)
-        return Result(None if score is None else float(score), extras)
-
-
-def load_function(name: str, error: Callable[[str], UserError]) -> Callable[..., Any]:
-    location, _, attribute = name.rpartition(":")
-    if not location:
-        raise error("should be `file.py:name` or `module:name`")
-    try:
-        inspect.signature(function := getattr(_import(location), attribute))
-    except (Exception, SystemExit) as cause:
-        raise error(f"cannot be loaded: {type(cause).__name__}: {cause}") from None
-    return function
-
-
-def describe_raised(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+        return Result(None if score is None else float(score), strict_json(extras))
 
 
 def _plain(value: Any) -> Any:
@@ -102,22 +76,3 @@ def _plain(value: Any) -> Any:
         return item.tolist()
 
     return json.loads(json.dumps(value, default=convert))
-
-
-@cache
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"ds_latent_reward_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # As for a script: the file may import its neighbours.
-    sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
-    return module
-
-
-def _import(location: str) -> ModuleType:
-    if location.endswith(".py"):
-        return _import_file(Path(location).resolve())
-    # `python -m` looks in the working folder and the `ds-latent` script does not.
-    sys.path.append(str(Path.cwd()))
-    return importlib.import_module(location)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ds_latent.common.errors import UserError
-from ds_latent.rewards.answers import compare_answers, extract_answer, is_well_formed
+from ds_latent.common.user_code import Function
+from ds_latent.config.schema import BUILT_IN
+from ds_latent.data.outputs import extract_answer
+from ds_latent.rewards.answers import compare_answers, is_well_formed
 from ds_latent.rewards.equations import coherence
-from ds_latent.rewards.functions import describe_raised, load_function
 from ds_latent.rewards.truth import verdicts
 
 
@@ -29,8 +31,16 @@ class Grade:
 
 class Grader:
     def __init__(self, matcher: str | None = None) -> None:
-        self._name = matcher
-        self._matcher = load_function(matcher, self._error) if matcher else None
+        self.matcher = Function(matcher, "the matcher") if matcher and matcher != BUILT_IN else None
+        self._is_chosen = matcher is not None
+
+    def require_choice(self, model: object, trained_with: str | None, setting: str) -> None:
+        """A model folder names its matcher and never runs it, so the user must."""
+        if trained_with and not self._is_chosen:
+            raise UserError(
+                f"{model} was trained with the matcher {trained_with}, and another one would score "
+                f"it differently. Name that one with {setting}, or give `{BUILT_IN}` there."
+            )
 
     def __call__(self, gold: str | None, output: str, thoughts: Sequence[str] | None) -> Grade:
         answer, found = extract_answer(output) or "", verdicts(thoughts or ())
@@ -46,15 +56,8 @@ class Grader:
 
     def _match(self, gold: str, answer: str) -> bool | None:
         """None if it could not be decided in time."""
-        if not (self._matcher and answer):
+        if not (self.matcher and answer):
             return compare_answers(gold, answer)
-        try:
-            verdict = self._matcher(gold, answer)
-        except (Exception, SystemExit) as error:
-            raise self._error(describe_raised(error)) from None
-        if verdict not in (True, False):
-            raise self._error(f"returned {verdict!r:.60}, not True or False")
+        if (verdict := self.matcher(gold, answer)) not in (True, False):
+            raise self.matcher.error(f"returned {verdict!r:.60}, not True or False")
         return bool(verdict)
-
-    def _error(self, complaint: str) -> UserError:
-        return UserError(f"the matcher {self._name} {complaint}")

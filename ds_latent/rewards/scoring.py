@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ds_latent.common.averages import mean
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import RewardConfig
 from ds_latent.data.problems import Problem
-from ds_latent.rewards.functions import RewardFunction
+from ds_latent.rewards.functions import LATENTS, Result, RewardFunction
 from ds_latent.rewards.grading import Grade, Grader
 
 BUILT_IN = ("accuracy", "format", "coherence")
@@ -22,16 +23,26 @@ class Completion(Protocol):
     def n_thoughts(self) -> int: ...
     @property
     def thoughts(self) -> list[str] | None: ...
+    @property
+    def latents(self) -> Any: ...
 
 
 @dataclass
 class Reward:
-    score: float
+    score: float | None
+    """None where no reward applies."""
     from_thoughts: float
-    """The part of it that comes from rewards that read thoughts."""
+    """The part of `compared` that comes from rewards that read thoughts or latents."""
     grade: Grade
     extras: dict[str, Any] = field(default_factory=dict)
     """Each function's own score, under reward/<name>, and its extras."""
+    stand_in: float = 0.0
+    """For each function without a verdict, what the rest of the group got from it on average."""
+
+    @property
+    def compared(self) -> float | None:
+        """What advantages compare. A missing verdict is neither better nor worse than the rest."""
+        return None if self.score is None else self.score + self.stand_in
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -49,8 +60,8 @@ class Scorer:
         """`reserved` are the keys that no extra may take."""
         self._weights, self._grade, self._reserved = weights, grader, reserved
         self._columns = sorted({name for problem in problems for name in problem.columns})
-        self._functions = [RewardFunction(config, self._columns) for config in weights.functions]
-        names = [function.name for function in self._functions]
+        self.functions = [RewardFunction(config, self._columns) for config in weights.functions]
+        names = [function.name for function in self.functions]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UserError(f"reward.functions: two functions are named {repeated[0]}")
         if not self.formula:
@@ -58,7 +69,7 @@ class Scorer:
 
     @property
     def reads_thoughts(self) -> bool:
-        return bool(self._weights.coherence) or any(f.reads_thoughts for f in self._functions)
+        return bool(self._weights.coherence) or any(f.reads_thoughts for f in self.functions)
 
     @property
     def formula(self) -> str:
@@ -69,7 +80,7 @@ class Scorer:
             (weights.format, "format"),
             (weights.coherence, f"coherence{if_right}"),
             (-weights.thought_penalty, f"n_thoughts{if_right}"),
-            *((function.weight, function.name) for function in self._functions),
+            *((function.weight, function.name) for function in self.functions),
         ]
         formula = " + ".join(f"{weight:g} * {name}" for weight, name in terms if weight)
         return formula.replace("+ -", "- ")
@@ -78,13 +89,13 @@ class Scorer:
     def parts(self) -> list[str]:
         """The keys of `Reward.parts` that have a weight."""
         weights = {name: getattr(self._weights, name) for name in BUILT_IN}
-        weights |= {f"reward/{function.name}": function.weight for function in self._functions}
+        weights |= {f"reward/{function.name}": function.weight for function in self.functions}
         return [name for name, weight in weights.items() if weight]
 
-    def __call__(self, rollouts: Sequence[tuple[Problem, Completion]]) -> list[Reward]:
-        """Score whole groups."""
+    def __call__(self, rollouts: Sequence[tuple[Problem, Completion]], size: int) -> list[Reward]:
+        """Score whole groups of `size`."""
         rewards = [self._built_in(problem, completion) for problem, completion in rollouts]
-        if not rollouts or not self._functions:
+        if not rollouts or not self.functions:
             return rewards
         lists: dict[str, list[Any]] = {
             "prompts": [problem.question for problem, _ in rollouts],
@@ -94,18 +105,17 @@ class Scorer:
             "thoughts": [completion.thoughts for _, completion in rollouts],
             **{name: [p.columns.get(name) for p, _ in rollouts] for name in self._columns},
         }
-        taken = {*self._reserved, *(f"reward/{function.name}" for function in self._functions)}
-        for function in self._functions:
+        if any(function.reads_latents for function in self.functions):
+            lists[LATENTS] = [completion.latents for _, completion in rollouts]
+        taken = {*self._reserved, *(f"reward/{function.name}" for function in self.functions)}
+        for function in self.functions:
             results = function(lists)
             keys = {key for result in results for key in result.extras}
             if clash := keys & taken:
                 raise function.error(f"returned the extra `{min(clash)}`, a key already in use")
             taken |= keys
-            for reward, result in zip(rewards, results, strict=True):
-                earned = function.weight * (result.score or 0.0)
-                reward.score += earned
-                reward.from_thoughts += earned * function.reads_thoughts
-                reward.extras |= {f"reward/{function.name}": result.score, **result.extras}
+            for start in range(0, len(rewards), size):
+                _add(function, rewards[start : start + size], results[start : start + size])
         return rewards
 
     def _built_in(self, problem: Problem, completion: Completion) -> Reward:
@@ -117,4 +127,17 @@ class Scorer:
         read = weights.coherence * (grade.coherence or 0.0)
         score = weights.accuracy * accuracy + weights.format * grade.format
         score += (read - weights.thought_penalty * completion.n_thoughts) * if_right
-        return Reward(score, read * if_right, grade)
+        applies = weights.accuracy or weights.format or weights.coherence or weights.thought_penalty
+        return Reward(score if applies else None, read * if_right, grade)
+
+
+def _add(function: RewardFunction, group: Sequence[Reward], results: Sequence[Result]) -> None:
+    usual = mean(result.score for result in results) or 0.0
+    for reward, result in zip(group, results, strict=True):
+        earned = function.weight * (usual if result.score is None else result.score)
+        if result.score is None:
+            reward.stand_in += earned
+        elif function.weight:
+            reward.score = (reward.score or 0.0) + earned
+        reward.from_thoughts += earned * (function.reads_thoughts or function.reads_latents)
+        reward.extras |= {f"reward/{function.name}": result.score, **result.extras}

@@ -2,6 +2,7 @@
 
 checkpoint.json   format, library versions, the run's state, and each file's size and checksum
 zero/, latest     DeepSpeed's checkpoint of the trained parts, and pieces.json, a map of it
+seen.safetensors  hashes of the questions that the model has been trained on so far
 frozen/           configurations, tokenizers and a frozen explainer, hard-linked between saves
 frozen/start/     the starting weights, where LoRA or a KL penalty needs them
 
@@ -13,18 +14,22 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ds_latent.common import files
 from ds_latent.common.errors import UserError, first_line
+from ds_latent.data.seen import write_seen
 
 if TYPE_CHECKING:
     from ds_latent.distributed.world import World
     from ds_latent.distributed.zero import Engine
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "checkpoint.json"
 FROZEN = "frozen"
 START = "start"
@@ -99,6 +104,13 @@ class Checkpoints:
             raise UserError(f"no whole checkpoint is left: {'; '.join(faults)}")
         return None
 
+    def is_cut_by_rank(self) -> bool:
+        """Whether the run began in format 1 or 2, whose hold-out it then keeps."""
+        for step in reversed(self.steps()):
+            with suppress(DamagedCheckpoint):
+                return Checkpoint.read(self.folder(step)).state.get("cut_by_rank", True)
+        return False
+
     def tidy(self, step: int) -> None:
         """Before going on from `step`: drop unfinished saves and set later, damaged ones aside."""
         for draft in self.root.glob(f".*{files.PARTIAL}"):
@@ -108,7 +120,14 @@ class Checkpoints:
             shutil.rmtree(aside, ignore_errors=True)
             self.folder(later).rename(aside)
 
-    def save(self, world: "World", engine: "Engine", step: int, state: dict[str, Any]) -> None:
+    def save(
+        self,
+        world: "World",
+        engine: "Engine",
+        step: int,
+        state: dict[str, Any],
+        seen: np.ndarray | None,
+    ) -> None:
         draft = files.partial(self.folder(step))
         world.first(lambda: files.empty_folder(draft))
         try:
@@ -120,7 +139,7 @@ class Checkpoints:
             raise self._failed(draft, step, error) from None
         own = world.each(lambda: self._check_shards(draft, step, world.rank))
         shards = {name: checksum for found in world.gather(own) for name, checksum in found.items()}
-        world.first(lambda: self._publish(draft, step, state, shards))
+        world.first(lambda: self._publish(draft, step, state, seen, shards))
 
     def prune(self, keep: int, best: int | None) -> None:
         for step in self.steps()[:-keep]:
@@ -137,8 +156,16 @@ class Checkpoints:
         except OSError as error:
             raise self._failed(draft, step, error) from None
 
-    def _publish(self, draft: Path, step: int, state: dict[str, Any], shards: Checksums) -> None:
+    def _publish(
+        self,
+        draft: Path,
+        step: int,
+        state: dict[str, Any],
+        seen: np.ndarray | None,
+        shards: Checksums,
+    ) -> None:
         try:
+            write_seen(draft, seen)
             others = (f for f in draft.rglob("*") if str(f.relative_to(draft)) not in shards)
             checksums = shards | _checksums(draft, others) | self._add_frozen(draft)
             content = {"step": step, "state": state, "files": checksums}

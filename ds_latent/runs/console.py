@@ -11,13 +11,15 @@ from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from ds_latent.common.progress import end_silence
+
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_IN_SPEED = 50
 
 
 class Console:
     def __init__(self, speaks: bool) -> None:
-        self._speaks = speaks
+        self.speaks = speaks
         self.log: Path | None = None
         self._bar: Progress | None = None
         self._target, self._last_line = 0, -float("inf")
@@ -25,10 +27,11 @@ class Console:
 
     def say(self, message: str) -> None:
         self.record(message)
+        end_silence()
         try:
             if self._bar:
                 self._bar.console.out(message, highlight=False)
-            elif self._speaks:
+            elif self.speaks:
                 print(message, flush=True)
         except OSError:
             # Ctrl-C also ends a `tee`, and a terminal can close. The run must still save.
@@ -36,7 +39,7 @@ class Console:
 
     def record(self, message: str) -> None:
         """Into the log file only."""
-        if self._speaks and self.log:
+        if self.speaks and self.log:
             # A full disk must not hide the message that reports it.
             with suppress(OSError), self.log.open("a", encoding="utf-8") as file:
                 file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {message}\n")
@@ -44,7 +47,7 @@ class Console:
     @contextmanager
     def progress(self, step: int, target: int) -> Iterator[None]:
         self._target = target
-        if not (self._speaks and sys.stdout.isatty()):
+        if not (self.speaks and sys.stdout.isatty()):
             yield
             return
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
@@ -64,4 +67,5 @@ class Console:
             self._bar.update(self._bar.task_ids[0], completed=step, description=status)
         if step == self._target or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
+            end_silence()
             (self.record if self._bar else self.say)(f"step {step}/{self._target}  {status}")

@@ -1,25 +1,32 @@
-"""Turn a checkpoint of any ZeRO stage into a model folder, in one process without a GPU."""
+"""Turn a checkpoint of any ZeRO stage into a model folder, without a GPU or any part's code."""
 
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_latent.common import files
 from ds_latent.common.errors import UserError
+from ds_latent.common.progress import working
 from ds_latent.config.loading import load_config
+from ds_latent.config.schema import BUILT_IN
+from ds_latent.data.seen import read_seen, write_seen
 from ds_latent.distributed.shards import Shards
 from ds_latent.model.io.card import model_card
-from ds_latent.model.io.folder import write_weights, writing_model_folder
-from ds_latent.model.io.weights import distinct_weights
+from ds_latent.model.io.folder import (
+    METHOD_WEIGHTS,
+    save_weights,
+    write_weights,
+    writing_model_folder,
+)
+from ds_latent.model.io.weights import blank_lm, distinct_weights, heads_of
 from ds_latent.model.lora import merge_adapters
 from ds_latent.model.settings import ModelSettings
-from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
+from ds_latent.model.spec import EXPLAINER, POLICY, read_lm_spec
 from ds_latent.runs.checkpoints import FROZEN, MANIFEST, Checkpoint, Checkpoints
+from ds_latent.runs.restore import METHOD, fill_from_checkpoint
 from ds_latent.runs.run_folder import RunFolder, best_step, read_lines
-from ds_latent.trainer.build import blank_reasoner, fill_from_checkpoint
 
 
 def find_checkpoint(source: Path, best: bool, warn: Callable[[str], None]) -> Checkpoint:
@@ -27,47 +34,72 @@ def find_checkpoint(source: Path, best: bool, warn: Callable[[str], None]) -> Ch
     if (source / MANIFEST).is_file() and not best:
         return Checkpoint.read(source).verify()
     checkpoints = Checkpoints(source)
-    if not (steps := checkpoints.steps()):
+    if not checkpoints.steps():
         kind = "a run folder with a checkpoint"
         raise UserError(f"{source} is not {kind}" + ("" if best else ", nor a checkpoint"))
     if best:
-        saved = [
-            line for line in read_lines(RunFolder(source).evaluations) if line["step"] in steps
-        ]
-        if (step := best_step(saved)) is None:
-            raise UserError(f"{source} has no best checkpoint, since none has a validation result")
-        return Checkpoint.read(checkpoints.folder(step)).verify(checkpoints.spare)
+        return _best(source, checkpoints).verify(checkpoints.spare)
     newest = checkpoints.newest(warn)
     assert newest
     return newest
 
 
-def export_checkpoint(checkpoint: Checkpoint, out: Path, explainer: bool = True) -> None:
-    frozen, settings = checkpoint.folder / FROZEN, ModelSettings(**checkpoint.state["settings"])
-    shards = Shards(checkpoint.folder)
-    parts = [POLICY, EXPLAINER] if explainer and (frozen / EXPLAINER).is_dir() else [POLICY]
-    with writing_model_folder(out, settings) as draft:
-        for part in parts:
-            shutil.copytree(frozen / part, draft / part)
-            if part in shards.parts():
-                write_weights(draft / part, _whole_weights(checkpoint, shards, part))
+def export_checkpoint(
+    checkpoint: Checkpoint, out: Path, explainer: bool = True, card: bool = False
+) -> None:
+    frozen, shards = checkpoint.folder / FROZEN, Shards(checkpoint.folder)
+    names = [POLICY, EXPLAINER] if explainer and (frozen / EXPLAINER).is_dir() else [POLICY]
+    with working(f"Writing {out}"), writing_model_folder(out, _settings(checkpoint)) as draft:
+        for name in names:
+            shutil.copytree(frozen / name, draft / name)
+            if name in shards.parts():
+                write_weights(draft / name, _whole_weights(checkpoint, shards, name))
+        if weights := shards.weights(METHOD):
+            save_weights(weights, draft / METHOD_WEIGHTS, like=draft / POLICY / "config.json")
+        write_seen(draft, read_seen(checkpoint.folder))
+        if card:
+            files.write_text(draft / "README.md", _card(checkpoint, out, EXPLAINER in names))
 
 
-def write_card(checkpoint: Checkpoint, out: Path) -> None:
+def _best(run: Path, checkpoints: Checkpoints) -> Checkpoint:
+    lines, steps = (
+        {e["step"]: e for e in read_lines(RunFolder(run).evaluations)},
+        checkpoints.steps(),
+    )
+    if (step := best_step([lines[step] for step in steps if step in lines])) is None:
+        raise UserError(f"{run} has no best checkpoint, since none has a validation result")
+    checkpoint = Checkpoint.read(checkpoints.folder(step))
+    # In this order, the checkpoint wins a tie.
+    if 0 in lines and best_step([lines[step], lines[0]]) == 0:
+        raise UserError(
+            f"the best model of {run} is the one that it started from, "
+            f"{checkpoint.state['config']['model.path']}: {lines[0]['accuracy']:.1%} at step 0, "
+            f"against {lines[step]['accuracy']:.1%} at step {step}. Use that model, or export "
+            f"{checkpoint.folder} by name."
+        )
+    return checkpoint
+
+
+def _settings(checkpoint: Checkpoint) -> ModelSettings:
+    # Formats 1 and 2 name the matcher in the config alone.
+    matcher = checkpoint.state["config"].get("reward.matcher")
+    own = {"matcher": files.short_name(matcher)} if matcher not in (None, BUILT_IN) else {}
+    return ModelSettings(**own | checkpoint.state["settings"])
+
+
+def _card(checkpoint: Checkpoint, out: Path, explains: bool) -> str:
     run = RunFolder(checkpoint.folder.resolve().parent.parent)
     scores = next((e for e in read_lines(run.evaluations) if e["step"] == checkpoint.step), None)
-    name, explains = out.resolve().name, (out / EXPLAINER).exists()
-    card = model_card(name, checkpoint.step, checkpoint.state, scores, explains)
-    files.write_text(out / "README.md", card)
+    name, state = out.resolve().name, checkpoint.state
+    return model_card(name, checkpoint.step, state, _settings(checkpoint), scores, explains)
 
 
 def _whole_weights(checkpoint: Checkpoint, shards: Shards, name: str) -> dict[str, Tensor]:
     state, frozen = checkpoint.state, checkpoint.folder / FROZEN
-    model = load_config(state["command"], None, state["config"]).model
+    model = load_config(state["command"], state["config"]).model
     if not model.lora_rank:
         return shards.weights(name)
-    spec = ModelSpec.read(frozen, ModelSettings(**state["settings"]))
-    part = getattr(blank_reasoner(spec, torch.float32), name)
-    fill_from_checkpoint(part, name, frozen, shards, model)
-    merge_adapters(part.lm)
-    return distinct_weights(part)
+    network = nn.ModuleDict({"lm": (lm := blank_lm(read_lm_spec(frozen / name)))})
+    fill_from_checkpoint(network, name, frozen, shards, model)
+    merge_adapters(lm)
+    return distinct_weights(network) | heads_of(shards.weights(name))

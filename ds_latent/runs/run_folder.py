@@ -5,15 +5,19 @@ import json
 import os
 import shutil
 import socket
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
 from ds_latent.common import files
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Command
+from ds_latent.runs.checkpoints import Checkpoints
 
 FORMAT = 1
 MANIFEST = "run.json"
+_MODEL_FILES = ("ds_latent.json", "model.safetensors", "model.safetensors.index.json")
 
 Line = dict[str, Any]
 
@@ -24,25 +28,62 @@ class RunFolder:
         self.config, self.log, self.model = path / "config.yaml", path / "train.log", path / "model"
         self.metrics, self.evaluations = path / "metrics.jsonl", path / "eval.jsonl"
         self.rollouts, self.held_out = path / "rollouts", path / "held-out.jsonl"
+        self._records = self.config, self.metrics, self.evaluations, self.rollouts, self.held_out
         self._lock_file = path / ".lock"
         self._lock: TextIO | None = None
 
-    def claim(self, command: Command) -> str:
+    def claim(self, command: Command, models: Sequence[str | None]) -> str:
         """Take the folder for a run. Returns the lock's text, which no other folder holds."""
-        manifest = self.path / MANIFEST
-        ours = [self.config, self.log, self.model, self.metrics, self.evaluations]
-        ours += [self.rollouts, self.held_out]
-        if not manifest.exists() and (taken := [path for path in ours if path.exists()]):
+        self.require_usable(command, models)
+        holder = self.lock()
+        if not (self.path / MANIFEST).exists():
+            files.write_manifest(self.path / MANIFEST, FORMAT, {"command": command})
+        return holder
+
+    def require_usable(self, command: Command, models: Sequence[str | None]) -> None:
+        """It is this command's run folder, or can become one. `models` are the run's sources."""
+        if (self.path / MANIFEST).exists():
+            self._check_manifest(command)
+        elif taken := [path for path in (*self._records, self.log, self.model) if path.exists()]:
             raise UserError(
                 f"run.dir: {self.path} is not a run folder, and a run would overwrite "
                 f"{taken[0].name} in it. Choose another folder."
             )
-        holder = self.lock()
-        if manifest.exists():
-            self._check_manifest(command)
         else:
-            files.write_manifest(manifest, FORMAT, {"command": command})
-        return holder
+            self._require_apart(models)
+
+    def require_unsaved(self, checkpoints: Checkpoints, models: Sequence[str | None]) -> None:
+        """A run without a checkpoint starts over. That must not erase one that once had some."""
+        if self.model.exists():
+            raise UserError(
+                f"{self.path} holds a finished model but no checkpoint to resume from. To "
+                f"train it further, use `--model.path {self.model}` and a new `--run.dir`."
+            )
+        log = self.log.read_text(encoding="utf-8", errors="replace") if self.log.exists() else ""
+        steps = len(read_lines(self.metrics))
+        if steps and (" Saved step " in log or not checkpoints.spare.exists()):
+            raise UserError(
+                f"{self.path} holds the records of {steps} steps, but its checkpoints are gone. "
+                f"Put them back in {checkpoints.root} to resume, or choose a new run.dir."
+            )
+        self._require_apart(models)
+
+    def set_aside_unless(self, config: str) -> Path | None:
+        """Move the records of a try that never saved, unless this config will write them again."""
+        if not read_lines(self.metrics) or not self.config.exists():
+            return None
+        if self.config.read_text(encoding="utf-8") == config:
+            return None
+        aside = next(p for n in count(1) if not (p := self.path / f"abandoned-{n}").exists())
+        aside.mkdir()
+        for path in filter(Path.exists, self._records):
+            path.rename(aside / path.name)
+        return aside
+
+    def owns(self, path: Path) -> bool:
+        """Whether a run writes this file, or the folder that it lies in."""
+        own = *self._records, self.log, self.model, self.path / MANIFEST, self.path / "checkpoints"
+        return any(path.is_relative_to(entry.resolve()) for entry in own)
 
     def lock(self) -> str:
         """The lock ends with this process, however that ends."""
@@ -97,6 +138,12 @@ class RunFolder:
         for path in (self.metrics, self.evaluations):
             files.sync(path)
 
+    def _require_apart(self, models: Sequence[str | None]) -> None:
+        """A folder that is both would give its old weights to whoever asks for the run's."""
+        is_source = any(model and Path(model).resolve() == self.path.resolve() for model in models)
+        if is_source or any((self.path / name).is_file() for name in _MODEL_FILES):
+            raise UserError(f"run.dir: {self.path} is a model's folder; give the run its own")
+
     def _check_manifest(self, command: Command) -> None:
         try:
             found = files.read_manifest(self.path / MANIFEST, FORMAT)["command"]
@@ -118,8 +165,8 @@ def read_lines(path: Path) -> list[Line]:
 
 
 def best_step(evaluations: list[Line]) -> int | None:
-    """The first step with the highest validation accuracy at the latest curriculum stage."""
-    rivals = [line for line in evaluations if line["split"] == "val" and line["step"] > 0]
+    """The first of these with the highest validation accuracy at the latest curriculum stage."""
+    rivals = [line for line in evaluations if line["split"] == "val"]
     rivals = [line for line in rivals if line["accuracy"] is not None]
     best = max(rivals, key=lambda line: (line["stage"], line["accuracy"]), default=None)
     return best["step"] if best else None

@@ -1,5 +1,6 @@
-"""Build the reasoner that a run trains. Only rank 0 reads weights; the engine hands them on."""
+"""Build the networks that a run trains. Only rank 0 reads weights; the engine hands them on."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -8,10 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ds_latent.config.schema import Command, Config, ModelConfig
+from ds_latent.config.schema import Config
 from ds_latent.distributed.shards import Shards
+from ds_latent.distributed.zero import DTYPES
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.io.folder import (
+    METHOD_WEIGHTS,
     is_model_folder,
     read_explainer,
     read_policy,
@@ -22,33 +25,61 @@ from ds_latent.model.io.weights import (
     assign_weights,
     blank_lm,
     distinct_weights,
+    load_fitting,
     load_lm,
     new_policy,
 )
-from ds_latent.model.lora import add_adapters
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
 from ds_latent.runs.checkpoints import START
+from ds_latent.runs.restore import METHOD, adapt, fill_from_checkpoint, fill_from_start, start_file
+from ds_latent.trainer.inputs import Inputs
+from ds_latent.trainer.method import Method
+from ds_latent.trainer.start import Start
 
-Part = Policy | Explainer
 
-
-def blank_policy(spec: ModelSpec, dtype: torch.dtype) -> Policy:
-    return Policy(blank_lm(spec.policy, dtype), spec.settings.heads)
+def build_networks(
+    inputs: Inputs, start: Start, frozen: Path, shards: Shards | None, is_first: bool
+) -> tuple[LatentReasoner, Method, Policy | None]:
+    """The reasoner, the method, and the starting policy if the method needs it."""
+    spec, config, dtype = start.read_spec(inputs, frozen), start.config, DTYPES[start.precision]
+    is_fresh = is_first and not shards
+    if is_fresh:
+        reasoner = starting_reasoner(spec, config, start.replaced)
+    else:
+        reasoner = blank_reasoner(spec, torch.float32 if is_first else dtype)
+    method = inputs.new_method(reasoner.policy.width)
+    if is_fresh:
+        _freeze(reasoner, method, config, frozen)
+        if (file := Path(config.model.path) / METHOD_WEIGHTS).is_file():
+            load_fitting(method, load_file(file))
+    if is_first and shards:
+        _restore(reasoner, method, config, frozen, shards)
+    else:
+        for network in trained_networks(reasoner, method).values():
+            adapt(network, config.model)
+    reference = (
+        Policy(blank_lm(spec.policy, dtype), spec).eval() if method.needs_reference else None
+    )
+    if reference and is_first:
+        fill_from_start(reference, POLICY, frozen)
+    return reasoner, method, reference
 
 
 def blank_reasoner(spec: ModelSpec, dtype: torch.dtype) -> LatentReasoner:
-    policy, lm_spec = blank_policy(spec, dtype), spec.explainer
-    explainer = Explainer(blank_lm(lm_spec, dtype), policy.width) if lm_spec else None
+    policy = Policy(blank_lm(spec.policy, dtype), spec)
+    explainer = Explainer(blank_lm(spec.explainer, dtype), policy.width) if spec.explainer else None
     return LatentReasoner(spec, policy, explainer)
 
 
-def starting_reasoner(spec: ModelSpec, config: Config) -> LatentReasoner:
-    model, heads, explainer = config.model, spec.settings.heads, None
+def starting_reasoner(
+    spec: ModelSpec, config: Config, replaced: Collection[str] = ()
+) -> LatentReasoner:
+    model, explainer = config.model, None
     torch.manual_seed(config.run.seed)
     if is_model_folder(folder := Path(model.path)):
-        policy = read_policy(folder, heads)
+        policy = read_policy(folder, spec, replaced)
         if spec.explainer:
             explainer = read_explainer(folder, policy.width)
     else:
@@ -58,46 +89,31 @@ def starting_reasoner(spec: ModelSpec, config: Config) -> LatentReasoner:
     return LatentReasoner(spec, policy, explainer)
 
 
-def trained_parts(reasoner: LatentReasoner, command: Command) -> dict[str, Part]:
-    if command == "sft" and reasoner.explainer:
+def trained_networks(reasoner: LatentReasoner, method: Method) -> dict[str, nn.Module]:
+    if method.trains_explainer and reasoner.explainer:
         return {POLICY: reasoner.policy, EXPLAINER: reasoner.explainer}
     return {POLICY: reasoner.policy}
 
 
-def freeze(reasoner: LatentReasoner, command: Command, config: Config, frozen: Path) -> None:
+def _freeze(reasoner: LatentReasoner, method: Method, config: Config, frozen: Path) -> None:
     """Store the weights that the run needs and will not train."""
-    if command == "rl" and reasoner.explainer:
+    if reasoner.explainer and not method.trains_explainer:
         write_weights(frozen / EXPLAINER, distinct_weights(reasoner.explainer))
-    if config.model.lora_rank or (command == "rl" and config.rl.kl_weight):
+    if config.model.lora_rank or method.needs_reference:
         (frozen / START).mkdir()
-        for name, part in trained_parts(reasoner, command).items():
-            file = _start_file(frozen, name)
-            save_weights(distinct_weights(part), file, like=frozen / POLICY / "config.json")
+        for name, network in trained_networks(reasoner, method).items():
+            like = frozen / POLICY / "config.json"
+            save_weights(distinct_weights(network), start_file(frozen, name), like)
 
 
-def adapt(part: Part, model: ModelConfig) -> None:
-    if model.lora_rank:
-        add_adapters(part.lm, model.lora_rank, model.lora_alpha)
-
-
-def fill_from_start(part: Part, name: str, frozen: Path) -> None:
-    assign_weights(part, load_file(_start_file(frozen, name)))
-
-
-def fill_from_checkpoint(
-    part: Part, name: str, frozen: Path, shards: Shards, model: ModelConfig
+def _restore(
+    reasoner: LatentReasoner, method: Method, config: Config, frozen: Path, shards: Shards
 ) -> None:
-    """Under LoRA, the shards hold only the adapters and the heads."""
-    weights = shards.weights(name)
-    if model.lora_rank:
-        fill_from_start(part, name, frozen)
-        adapt(part, model)
-        weights = distinct_weights(part) | weights
-    assign_weights(part, weights)
-
-
-def _start_file(frozen: Path, part: str) -> Path:
-    return frozen / START / f"{part}.safetensors"
+    for name, network in trained_networks(reasoner, method).items():
+        fill_from_checkpoint(network, name, frozen, shards, config.model)
+    assign_weights(method, shards.weights(METHOD))
+    if reasoner.explainer and not method.trains_explainer:
+        reasoner.explainer = read_explainer(frozen, reasoner.policy.width)
 
 
 def recompute_layers(model: nn.Module) -> None:

@@ -1,83 +1,117 @@
-"""What a run reads besides its model, checked before any model loads."""
+"""What a run is made of besides its model: the config, the data and the parts."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, TypeVar
 
+import torch
+from torch import nn
+
+from ds_latent.common.code_digest import code_digest
 from ds_latent.common.errors import UserError
-from ds_latent.config.schema import Command, Config
-from ds_latent.data.holdout import hold_out, overlap
-from ds_latent.data.problems import Problem, fingerprint, read_problems
+from ds_latent.common.user_code import load, own_name
+from ds_latent.config.schema import BUILT_IN, UNUSED_SECTIONS, Command, Config, PartConfig
 from ds_latent.data.schedule import Schedule
-from ds_latent.distributed.zero_config import read_user_json
-from ds_latent.methods.grpo.records import KEYS
+from ds_latent.data.training_data import TrainingData
+from ds_latent.model.parts import Latent, Loop, Part, StopRule, build_part, make_part
+from ds_latent.model.settings import PartRecord
 from ds_latent.rewards.grading import Grader
-from ds_latent.rewards.scoring import Scorer
-from ds_latent.runs.trackers import require_installed
-from ds_latent.trainer.schedules import target_step
+from ds_latent.trainer.callbacks import Callback
+from ds_latent.trainer.method import Method
+from ds_latent.trainer.terms import LossTerm
 
-_EVALUATED_WITHOUT_VAL = 64
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Inputs:
     command: Command
     config: Config
-    train: list[Problem]
-    val: list[Problem]
-    """Those that are evaluated: training problems, unless `has_val`."""
-    leaked: list[Problem]
-    """The validation problems that also occur in data.train."""
-    fingerprints: dict[str, str | None]
-    whole_fingerprint: str
-    """Of data.train before the hold-out."""
+    """As it was given. `Start.config` has the defaults filled in."""
+    data: TrainingData
     grader: Grader
-    scorer: Scorer | None
+    blank_method: Method
+    """Neither configured nor built."""
+    model_parts: Mapping[str, Part]
+    losses: Mapping[str, LossTerm]
+    callbacks: list[Callback]
 
     @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.config.run.seed, len(self.train), self.config.train.batch_size)
+    def order(self) -> Schedule:
+        return Schedule(self.config.run.seed, len(self.data.train), self.config.train.batch_size)
 
     @property
     def target(self) -> int:
-        return target_step(self.config.train, self.schedule)
+        return self.order.target(self.config.train)
 
-    @property
-    def has_val(self) -> bool:
-        return self.fingerprints["data.val"] is not None
+    @cached_property
+    def method(self) -> Method:
+        """Without weights, for all that is decided before they load."""
+        return self.new_method()
 
-    @property
-    def cut(self) -> str:
-        data = self.config.data
-        return f"val_share {data.val_share:g}, rl_share {data.rl_share:g}, seed {data.split_seed}"
-
-    @property
-    def needs_explainer(self) -> bool:
-        return self.scorer.reads_thoughts if self.scorer else self.config.sft.explainer_weight > 0
-
-
-def read_inputs(command: Command, config: Config) -> Inputs:
-    data, is_sft = config.data, command == "sft"
-    need_answer = is_sft or config.reward.accuracy != 0
-    need_steps = is_sft and config.latent.max_thoughts != 0
-    problems = read_problems(data.train, need_steps, need_answer, data.columns, "train")
-    parts = hold_out(problems, data)
-    train, val = parts.sft if is_sft else parts.rl, parts.val
-    if need_steps and config.sft.first_stage != 0 and not any(p.steps for p in train):
-        raise UserError(
-            f"no problem in {data.train} has a step, so SFT would teach no thought. Give "
-            "`steps`, or mark them as <<...>> in a GSM8K answer. To train on answers alone, set "
-            "`latent.max_thoughts: 0`."
+    def new_method(self, width: int | None = None) -> Method:
+        method = copy.deepcopy(self.blank_method)
+        method.losses = nn.ModuleDict(
+            {name: term.built(width) if width else term for name, term in self.losses.items()}
         )
-    if data.val:
-        columns = data.val_columns or data.columns
-        val = read_problems(data.val, False, need_answer, columns, setting="--data.val_columns")
-    most = config.eval.max_problems
-    evaluated = val[:most] if val else train[: most or _EVALUATED_WITHOUT_VAL]
-    read_user_json(config.engine)
-    require_installed(config.run.trackers)
-    whole = fingerprint(problems)
-    trained = whole if train is problems else fingerprint(train)
-    fingerprints = {"data.train": trained, "data.val": fingerprint(val) if val else None}
+        method.configure(self.config, self.data, self.grader)
+        return build_part(method, width) if width else method
+
+    @property
+    def records(self) -> dict[str, PartRecord]:
+        """Of the parts that the user gave."""
+        return {key: part.record() for key, part in self._given_parts.items()}
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """With the config, all that a resume must find unchanged."""
+        reward, code = self.config.reward, {}
+        for key, part in self._given_parts.items():
+            code[f"the part {type(part).__name__} ({key})"] = code_digest(part)
+        named = [("the matcher", reward.matcher)] if reward.matcher not in (None, BUILT_IN) else []
+        if "reward" not in UNUSED_SECTIONS[self.command]:
+            named += [("the reward function", function.name) for function in reward.functions]
+        for role, name in named:
+            code[f"{role} {own_name(name or '')}"] = code_digest(load(name or "", role))
+        parts = {k: asdict(r) | {"name": own_name(r.name)} for k, r in self.records.items()}
+        return {"data": self.data.fingerprints, "parts": parts, "code": code}
+
+    @property
+    def _given_parts(self) -> dict[str, Part]:
+        method = {"method": self.blank_method} if self.config.parts.method else {}
+        return {**self.model_parts, **self.losses, **method}
+
+
+def make_inputs(command: Command, config: Config, data: TrainingData, usual: Method) -> Inputs:
+    """`usual` is the method that the command runs unless the config names another."""
+    # For parts that create their weights in their constructors.
+    torch.manual_seed(config.run.seed)
+    given = config.parts
+    chosen = ((given.latent, Latent), (given.stop_rule, StopRule), (given.loop, Loop))
+    model_parts: dict[str, Part] = {
+        base.kind: _make(part, base, base.kind) for part, base in chosen if part
+    }
+    losses: dict[str, LossTerm] = {}
+    for term in (_make(part, LossTerm, "losses") for part in given.losses):
+        if term.name in losses or not (term.name.isidentifier() and term.name.endswith("_loss")):
+            raise UserError(f"parts.losses: {term.name!r} should be a unique name ending in _loss")
+        losses[term.name] = term
+    method = _make(given.method, Method, "method") if given.method else usual
+    if (own := getattr(method, "command", None)) != command:
+        name = type(method).__name__
+        raise UserError(f"parts.method: the `command` of {name} is {own!r}, not {command!r}")
+    callbacks = [_make(part, Callback, "callbacks") for part in given.callbacks]
     grader = Grader(config.reward.matcher)
-    scorer = None if is_sft else Scorer(config.reward, grader, train, KEYS)
-    leaked = overlap(problems, evaluated) if data.val else []
-    return Inputs(command, config, train, evaluated, leaked, fingerprints, whole, grader, scorer)
+    inputs = Inputs(command, config, data, grader, method, model_parts, losses, callbacks)
+    # Now, while a refusal costs no model, and before a file can be edited behind its module.
+    _ = inputs.method, inputs.facts
+    return inputs
+
+
+def _make(part: PartConfig, base: type[T], key: str) -> T:
+    made = make_part(part.name, part.options, f"parts.{key}:")
+    if not isinstance(made, base):
+        raise UserError(f"parts.{key}: {part.name} is no ds_latent.parts.{base.__name__}")
+    return made

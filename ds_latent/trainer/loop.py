@@ -1,26 +1,30 @@
 """The one training loop: step, record, evaluate, save, and say why it ended."""
 
+import copy
+import json
 import math
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
+from ds_latent.common import progress
 from ds_latent.common.averages import mean
-from ds_latent.common.errors import EXIT_INTERRUPTED, SharedError
+from ds_latent.common.errors import SharedError, UserError
 from ds_latent.common.stopwatch import Stopwatch, peak_memory_mib
 from ds_latent.data.problems import Problem
 from ds_latent.distributed.signals import StopRequest
 from ds_latent.evaluation.rows import describe, grade_rows, summarise
-from ds_latent.methods.grpo.method import Rl
-from ds_latent.methods.sft import Sft
 from ds_latent.model.decoding import Request
 from ds_latent.runs.checkpoints import Checkpoint
 from ds_latent.runs.export import export_checkpoint
 from ds_latent.runs.run_folder import Line, best_step, read_lines
 from ds_latent.runs.trackers import Trackers
-from ds_latent.trainer.method import Objective, Outcome
+from ds_latent.trainer.callbacks import State
+from ds_latent.trainer.method import Outcome, Step
 from ds_latent.trainer.overview import overview
+from ds_latent.trainer.result import Result
 from ds_latent.trainer.run import Run
 
 MOST_BROKEN_UPDATES = 5
@@ -28,65 +32,60 @@ MOST_BROKEN_UPDATES = 5
 EVALUATION_ROUND = 128
 
 
-class Loop:
+class Trainer:
     def __init__(self, run: Run, stop: StopRequest) -> None:
-        self.run, self.stop = run, stop
+        self.run, self.stop, self.learner = run, stop, run.learner
         self.world, self.config, self.console = run.world, run.config, run.console
-        self.objective: Objective = Sft(run) if run.inputs.command == "sft" else Rl(run)
         self.step = self.saved_step = run.start.step
         self.saved_at = time.monotonic()
         self.target = run.inputs.target
         self.evaluations: list[Line] = []
         self.trackers = Trackers()
-        saved = run.start.checkpoint
-        self.broken_in_a_row: int = saved.state["broken_in_a_row"] if saved else 0
+        self.ended_by: str | None = None
+        """A callback's reason to make this step the last."""
+        self._saved = run.start.checkpoint.state if run.start.checkpoint else {}
+        self.broken_in_a_row: int = self._saved.get("broken_in_a_row", 0)
+        callbacks = enumerate(run.inputs.callbacks)
+        self._callbacks = {f"{n}:{type(callback).__name__}": callback for n, callback in callbacks}
 
-    def train(self) -> int:
-        """Returns the exit status."""
-        if self.target < self.step:
-            raise SharedError(
-                f"the target is step {self.target}, but {self.config.run.dir} is already at step "
-                f"{self.step}. Raise the target, or choose a new run.dir."
-            )
-        self.world.first(self.run.rewind)
-        self.evaluations = self.world.first(lambda: read_lines(self.run.folder.evaluations))
+    def train(self) -> Result:
+        run = self.run
+        self.world.first(run.rewind)
+        self.evaluations = self.world.first(lambda: read_lines(run.folder.evaluations))
         self._introduce()
         # A fresh start also logs step 0, its first evaluation.
         next_step = self.step + 1 if self.step else 0
-        self.world.first(lambda: self.trackers.open(self.config, next_step))
-        with closing(self.trackers), self.console.progress(self.step, self.target):
-            reason = self._between_steps()
-            while self.step < self.target and not reason:
-                schedule, problems = self.run.inputs.schedule, self.run.inputs.train
-                self.advance([problems[index] for index in schedule.batch(self.step + 1)])
-                reason = self._between_steps()
-        if reason:
-            self.console.say(
-                f"Stopped at step {self.step} of {self.target} by {reason}. "
-                "The same command resumes."
-            )
-            return EXIT_INTERRUPTED
-        last, model = self.run.checkpoints.folder(self.step), self.run.folder.model
-        self.world.first(lambda: export_checkpoint(Checkpoint.read(last), model))
-        self.console.say(f"Finished: reached the target, step {self.target}. The model is {model}")
-        return 0
+        with closing(self.trackers):
+            self.world.first(lambda: self.trackers.open(self.config, next_step))
+            self.world.each(self._restore_callbacks)
+            self._tell("on_start")
+            with self.console.progress(self.step, self.target):
+                while not (interruption := self._between_steps()) and not self._is_last:
+                    batch = run.inputs.order.batch(self.step + 1)
+                    self._tell("on_step", self.advance([run.inputs.data.train[i] for i in batch]))
+            return self._finish(interruption)
 
-    def advance(self, problems: Sequence[Problem]) -> Line:
+    def advance(self, problems: Sequence[Problem], is_worst_case: bool = False) -> Line:
         """Take one step and write its records."""
-        run, watch = self.run, Stopwatch(self.world.device)
-        self.step += 1
-        run.enter_stage(self.step)
-        lr = run.start.plan.lr(self.config.train, self.step)
-        outcome = self.objective.step(self.step, problems, lr, watch)
+        run, method, watch = self.run, self.learner.method, Stopwatch(self.world.device)
+        self.step = number = self.step + 1
+        run.enter_stage(number)
+        plan, order = run.start.plan, run.inputs.order
+        lr = plan.lr(self.config.train, number)
+        stage, epoch = (clock(number) != clock(number - 1) for clock in (plan.stage, order.epoch))
+        step = Step(number, problems, lr, self.target, stage, epoch, watch, is_worst_case)
+        with progress.working(f"Taking step {number} of {self.target}", routine=number > 1):
+            outcome = method.step(self.learner, step)
         if self.world.is_first and outcome.rollout_lines:
             with watch.phase("records"):
-                run.folder.write_rollouts(self.step, outcome.rollout_lines)
+                run.folder.write_rollouts(number, outcome.rollout_lines)
         line = self._metrics_line(outcome, lr, watch)
         if self.world.is_first:
             run.folder.append(run.folder.metrics, line)
         self.trackers.log(line)
-        name, value = self.objective.headline, outcome.metrics[self.objective.headline]
-        self.console.advance(self.step, f"{name} {value:.4f}", line["perf/seconds"])
+        value = outcome.metrics.get(method.headline)
+        headline = "" if value is None else f"{method.headline} {value:.4f}"
+        self.console.advance(number, headline, line["perf/seconds"])
         self._count_broken(outcome.grad_norms)
         for warning in outcome.warnings:
             self.console.say(warning)
@@ -94,63 +93,120 @@ class Loop:
 
     def evaluate(self, problems: Sequence[Problem]) -> Line | None:
         """Each problem once, on one rank. None if a stop was asked for before the end."""
-        run, world, rows = self.run, self.world, []
-        for start in range(0, len(problems), EVALUATION_ROUND * world.size):
-            if self.stop_reason():
-                return None
-            own = problems[start : start + EVALUATION_ROUND * world.size][world.rank :: world.size]
-            prompts = run.reasoner.spec.prompts([problem.question for problem in own])
-            generations = run.roll_out([Request(i, p, [0]) for i, p in enumerate(prompts)], None)
-            run.explain(generations)
-            rows += world.each(partial(grade_rows, own, generations, run.inputs.grader))
+        learner, world, rows = self.learner, self.world, []
+        with progress.working(f"Evaluating step {self.step}", len(problems)) as task:
+            for start in range(0, len(problems), EVALUATION_ROUND * world.size):
+                if self.stop_reason():
+                    return None
+                shared = problems[start : start + EVALUATION_ROUND * world.size]
+                own = shared[world.rank :: world.size]
+                prompts = learner.spec.prompts([problem.question for problem in own])
+                said = learner.roll_out([Request(i, p, [0]) for i, p in enumerate(prompts)], None)
+                learner.explain(said)
+                rows += world.each(partial(grade_rows, own, said, self.run.inputs.grader))
+                task.done += len(shared)
         summary = summarise([row for found in world.gather(rows) for row in found])
-        split = "val" if run.inputs.has_val else "train"
-        return {"step": self.step, "stage": self._stage, "split": split, **summary}
+        _, split, seen = self.run.validation
+        return {"step": self.step, "stage": self._stage, "split": split, "seen": seen, **summary}
 
     def save(self) -> float:
         """Returns the seconds that it took."""
         run, started = self.run, time.monotonic()
-        state = run.start.state(run.inputs, run.reasoner.spec.settings)
-        state |= {"ranks": self.world.size, "zero_stage": run.engine.stage}
-        state |= {"broken_in_a_row": self.broken_in_a_row}
-        self.world.first(run.folder.sync)
-        run.checkpoints.save(self.world, run.engine, self.step, state)
-        best = best_step(self.evaluations)
-        self.world.first(lambda: run.checkpoints.prune(self.config.checkpoint.keep, best))
+        with progress.working(f"Saving step {self.step}"):
+            callbacks = self.world.first(self._callback_states)
+            run.save(self.step, {"broken_in_a_row": self.broken_in_a_row, "callbacks": callbacks})
+            self.world.first(lambda: run.checkpoints.prune(self.config.checkpoint.keep, self._best))
         self.saved_step, self.saved_at = self.step, time.monotonic()
         self.console.say(f"Saved step {self.step} in {self.saved_at - started:.1f} s")
         return self.saved_at - started
 
+    def stop_reason(self) -> str | None:
+        return self._from_any_rank(self.stop.reason)
+
     @property
     def _stage(self) -> int:
-        return self.run.reasoner.spec.settings.stage
+        return self.learner.spec.settings.stage
 
-    def _between_steps(self) -> str | None:
-        """Evaluate and save where that is due. Returns the reason to stop early, if any."""
-        checkpoint, is_last = self.config.checkpoint, self.step == self.target
-        is_due = is_last or self.step % self.config.eval.every == 0
-        if is_due and not self._is_evaluated() and (line := self.evaluate(self.run.inputs.val)):
-            self.evaluations.append(line)
-            self.world.first(lambda: self.run.folder.append(self.run.folder.evaluations, line))
-            self.trackers.log(line, "eval/")
-            self.console.say(
-                f"Step {self.step}, stage {line['stage']}, {line['count']} {line['split']} "
-                f"problems: {describe(line)}"
-            )
-        reason = self.stop_reason()
-        minutes = (time.monotonic() - self.saved_at) / 60
-        is_overdue = self.world.any(minutes > (checkpoint.every_minutes or math.inf))
-        is_periodic = is_overdue or self.step % checkpoint.every == 0
-        is_best = best_step(self.evaluations) == self.step
-        if self.step > self.saved_step and (reason or is_last or is_periodic or is_best):
-            self.save()
-        return None if is_last and self._is_evaluated() else reason
+    @property
+    def _is_last(self) -> bool:
+        return self.step == self.target or self.ended_by is not None
 
+    @property
     def _is_evaluated(self) -> bool:
         return bool(self.evaluations) and self.evaluations[-1]["step"] == self.step
 
-    def stop_reason(self) -> str | None:
-        reason = self.stop.reason
+    @property
+    def _best(self) -> int | None:
+        """Among the steps that can have a checkpoint."""
+        return best_step([line for line in self.evaluations if line["step"]])
+
+    def _between_steps(self) -> str | None:
+        """Evaluate and save where that is due. Returns the reason to stop short, if any."""
+        checkpoint = self.config.checkpoint
+        if (self._is_last or self.step % self.config.eval.every == 0) and not self._is_evaluated:
+            self._record_evaluation()
+        reason = self.stop_reason()
+        minutes = (time.monotonic() - self.saved_at) / 60
+        is_overdue = self.world.any(minutes > (checkpoint.every_minutes or math.inf))
+        is_due = is_overdue or self.step % checkpoint.every == 0 or self._best == self.step
+        if self.step > self.saved_step and (reason or self._is_last or is_due):
+            self.save()
+            self._tell("on_save", self.run.checkpoints.folder(self.step))
+            if self._is_last and not self._is_evaluated and not reason:
+                return self._between_steps()
+        return None if self._is_last and self._is_evaluated else reason
+
+    def _record_evaluation(self) -> None:
+        if not (line := self.evaluate(self.run.validation.problems)):
+            return
+        self.evaluations.append(line)
+        self.world.first(lambda: self.run.folder.append(self.run.folder.evaluations, line))
+        self.trackers.log(line, "eval/")
+        self.console.say(
+            f"Step {self.step}, stage {line['stage']}, {line['count']} {line['split']} "
+            f"problems: {describe(line)}"
+        )
+        self._tell("on_evaluation", line)
+
+    def _finish(self, interruption: str | None) -> Result:
+        run, model, reason = self.run, None, interruption or self.ended_by
+        place = f"step {self.step} of {self.target}"
+        if interruption or not self.step:
+            self.console.say(f"Stopped at {place} by {reason}. The same command resumes.")
+        else:
+            last, model = run.checkpoints.folder(self.step), run.folder.model
+            self.world.first(lambda: export_checkpoint(Checkpoint.read(last), run.folder.model))
+            reason = reason if self.step < self.target else None
+            why = f"ended by {reason} at {place}, stage {self._stage}"
+            why = why if reason else f"reached the target, step {self.target}"
+            self.console.say(f"Finished: {why}. The model is {model}")
+        self._tell("on_end", model)
+        evaluation = self.evaluations[-1] if self.evaluations else None
+        return Result(run.folder.path, model, self.step, reason, evaluation)
+
+    def _tell(self, event: str, *details: Any) -> None:
+        """Call every callback, with copies, so that none can change the run's records."""
+        if not self._callbacks:
+            return
+        evaluations, generate = [dict(line) for line in self.evaluations], self.learner.generate
+        state = State(self.config, self.world.rank, self.step, self.target, evaluations, generate)
+        for callback in self._callbacks.values():
+            self.world.each(partial(getattr(callback, event), state, *map(copy.copy, details)))
+        self.ended_by = self.ended_by or self._from_any_rank(state.stop_reason)
+
+    def _callback_states(self) -> dict[str, Any]:
+        states = {key: callback.state_dict() for key, callback in self._callbacks.items()}
+        try:
+            return json.loads(json.dumps(states))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"a callback's state_dict should be JSON data: {error}") from None
+
+    def _restore_callbacks(self) -> None:
+        for key, state in self._saved.get("callbacks", {}).items():
+            if key in self._callbacks:
+                self._callbacks[key].load_state_dict(state)
+
+    def _from_any_rank(self, reason: str | None) -> str | None:
         if not self.world.any(reason is not None):
             return None
         return next(filter(None, self.world.gather(reason)))
@@ -163,7 +219,7 @@ class Loop:
         }
         return {
             "step": self.step,
-            "epoch": self.run.inputs.schedule.epoch(self.step),
+            "epoch": self.run.inputs.order.epoch(self.step),
             "stage": self._stage,
             "lr": lr,
             **finite,
@@ -189,8 +245,8 @@ class Loop:
                 )
 
     def _introduce(self) -> None:
-        engine, stage = self.config.engine, self.run.engine.stage
-        for line in overview(self.run.inputs, self.run.start):
+        engine, stage = self.config.engine, self.learner.engine.stage
+        for line in overview(self.run.inputs, self.run.start, self.run.validation):
             self.console.say(line)
         self.console.say(f"ZeRO stage {stage}, {engine.precision}")
         if stage != engine.zero_stage:

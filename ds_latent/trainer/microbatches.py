@@ -16,8 +16,8 @@ _FILLER_GROUP = -1
 class MicroBatch:
     rows: list[int]
     filler: Trajectory | None
-    """A trajectory of no weight. ZeRO needs the same calls on every rank, so a rank with no rows, or
-    with a shorter latent loop than another's, adds it."""
+    """A trajectory of no weight. ZeRO needs the same calls on every rank, so a rank adds it if it
+    has no rows, or a shorter latent loop than another's."""
 
 
 def cut_microbatches(

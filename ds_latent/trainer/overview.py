@@ -2,45 +2,40 @@
 
 from collections.abc import Iterator
 
+from ds_latent.data.training_data import Validation
 from ds_latent.trainer.inputs import Inputs
-from ds_latent.trainer.setup import Start
+from ds_latent.trainer.start import Start
 
 
-def overview(inputs: Inputs, start: Start) -> Iterator[str]:
+def overview(inputs: Inputs, start: Start, validation: Validation) -> Iterator[str]:
     config, plan, target = start.config, start.plan, inputs.target
-    per_epoch = float(inputs.schedule.steps_in(1))
+    per_epoch = float(inputs.order.steps_in(1))
     yield (
-        f"{inputs.command.upper()} of {config.model.path} on {len(inputs.train)} problems, "
+        f"{inputs.command.upper()} of {config.model.path} on {len(inputs.data.train)} problems, "
         f"{config.train.batch_size} a step ({round(per_epoch, 2):g} steps an epoch), "
         f"to step {target}"
     )
     if config.train.steps and config.train.epochs:
         yield f"train.steps ({target}) wins over train.epochs ({config.train.epochs:g})"
-    if leaked := inputs.leaked:
+    if validation.seen:
+        instead = ". Training problems are evaluated instead" * (validation.split == "train")
         yield (
-            f"Warning: {len(leaked)} of {len(inputs.val)} validation questions are also trained "
-            f"on, which flatters their accuracy. The first is {leaked[0].origin}"
+            f"{validation.seen} of {len(inputs.data.val)} validation problems are left out, since "
+            f"this run or its starting model trains on them{instead}"
         )
-    if (
-        first_cut := start.settings.hold_outs.get(inputs.whole_fingerprint, inputs.cut)
-    ) != inputs.cut:
-        yield (
-            f"Warning: the starting model was trained on this data with {first_cut}, and this run "
-            f"has {inputs.cut}. What one holds out, the other may train on."
-        )
-    if inputs.scorer:
-        yield f"reward = {inputs.scorer.formula}; latent gradient: {config.rl.latent_gradient}"
-    else:
-        starts = enumerate([1, *plan.stage_starts], plan.first_stage)
-        yield "Curriculum: " + ", ".join(f"stage {k} from step {step}" for k, step in starts)
-        if stepless := sum(problem.steps == () for problem in inputs.train):
-            yield f"{stepless} problems have no steps, and teach the model to answer at once"
+    if records := start.settings.parts:
+        yield "Parts: " + ", ".join(f"{key} {record.name}" for key, record in records.items())
+    for kind in start.replaced:
+        yield f"The {kind} is new to this model, and keeps only the old one's weights that fit it"
+    yield from inputs.method.describe(config, inputs.data, plan)
     if target > plan.horizon:
         yield (
             f"Past the first target, step {plan.horizon}, the run keeps lr "
             f"{plan.lr(config.train, target):g} and stage {plan.stage(plan.horizon)}"
         )
     if saved := start.checkpoint:
+        if plan.horizon < saved.state["plan"]["horizon"]:
+            yield "The target is lower than it was, so the remaining stages and decay are shortened"
         yield (
             f"Resuming from step {saved.step}, saved by {saved.state['ranks']} rank(s) at ZeRO "
             f"stage {saved.state['zero_stage']}"

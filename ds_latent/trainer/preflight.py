@@ -5,7 +5,7 @@ import math
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -14,19 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_latent.common.errors import EXIT_INTERRUPTED, SharedError
+from ds_latent.common.errors import SharedError
 from ds_latent.common.stopwatch import Stopwatch
 from ds_latent.distributed.signals import StopRequest
 from ds_latent.distributed.world import World
-from ds_latent.methods.grpo.method import Rl
-from ds_latent.methods.lengths import training_lengths
-from ds_latent.model.policy import NEVER, STOP
-from ds_latent.rewards.scoring import Reward
+from ds_latent.model.reasoner import LatentReasoner
+from ds_latent.model.stop_rules import NEVER, STOP
 from ds_latent.runs.checkpoints import FROZEN, Checkpoints
 from ds_latent.runs.console import Console
 from ds_latent.runs.run_folder import Line, RunFolder
 from ds_latent.trainer.inputs import Inputs
-from ds_latent.trainer.loop import Loop
+from ds_latent.trainer.loop import Trainer
 from ds_latent.trainer.run import Run
 
 _ORDINARY_STEPS = 3
@@ -42,21 +40,24 @@ class Preflight:
         self.run_dir, self.folder = inputs.config.run.dir, inputs.config.run.dir / ".check"
         run = inputs.config.run.model_copy(update={"dir": self.folder})
         self.inputs = replace(inputs, config=inputs.config.model_copy(update={"run": run}))
+        self._keeps_best = False
 
-    def play(self) -> int:
+    def play(self) -> bool:
+        """False if it was stopped before its end."""
         self.say(self.world.describe())
         self._try_collectives()
         self.world.first(self._clear)
         try:
-            self._rehearse()
+            with ExitStack() as self._runs:
+                self._rehearse()
         except InterruptedError:
             self.say("The check was stopped before its end.")
-            return EXIT_INTERRUPTED
+            return False
         finally:
             if self.world.is_first:
                 shutil.rmtree(self.folder, ignore_errors=True)
         self.say("The check passed.")
-        return 0
+        return True
 
     def _clear(self) -> None:
         """What a killed check left; a live one is refused."""
@@ -77,57 +78,59 @@ class Preflight:
         self.say(f"Collectives: ok{f', all-reduce at {speed:.2f} GiB/s' * (world.size > 1)}")
 
     def _rehearse(self) -> None:
-        loop = self._open()
-        ordinary = [self._ordinary_step(loop) for _ in range(_ORDINARY_STEPS)]
+        trainer = self._open()
+        ordinary = [self._ordinary_step(trainer) for _ in range(_ORDINARY_STEPS)]
         seconds = self.world.gather(median(line["perf/seconds"] for line in ordinary))[0]
         self.say(f"An ordinary {self.inputs.command} step at the last stage: {seconds:.2f} s")
 
-        sample, started = self.inputs.val[: _EVALUATED_PER_RANK * self.world.size], time.monotonic()
-        if not loop.evaluate(sample):
+        evaluated, split, _ = trainer.run.validation
+        self._keeps_best = split == "val"
+        sample, started = evaluated[: _EVALUATED_PER_RANK * self.world.size], time.monotonic()
+        if not trainer.evaluate(sample):
             raise InterruptedError
-        evaluation = (time.monotonic() - started) * len(self.inputs.val) / len(sample)
-        self.say(f"An evaluation of {len(self.inputs.val)} problems: {evaluation:.1f} s")
+        evaluation = (time.monotonic() - started) * len(evaluated) / len(sample)
+        self.say(f"An evaluation of {len(evaluated)} problems: {evaluation:.1f} s")
 
-        saving, saved = loop.save(), loop.run.checkpoints.folder(loop.step)
+        saving, saved = trainer.save(), trainer.run.checkpoints.folder(trainer.step)
         self.say(f"A save: {saving:.1f} s, {_gib(_size(saved))}")
-        saved_state, target = loop.run.engine.optimizer_digest(), loop.target
-        worst = self._worst_step(loop)
+        saved_state, target = trainer.learner.engine.optimizer_digest(), trainer.target
+        worst = self._worst_step(trainer)
         self.say(f"The worst step: {worst['perf/seconds']:.2f} s")
-        loop.run.close()
+        self._runs.close()
         # The first engine must be gone before the second takes its memory.
-        del loop
+        del trainer
         gc.collect()
 
-        with closing((resumed := self._open()).run) as run:
-            if self.world.any(saved_state != run.engine.optimizer_digest()):
-                raise SharedError("after a resume, the weights or the optimizer's state differ")
-            self._ordinary_step(resumed)
+        resumed = self._open()
+        if self.world.any(saved_state != resumed.learner.engine.optimizer_digest()):
+            raise SharedError("after a resume, the weights or the optimizer's state differ")
+        self._ordinary_step(resumed)
         self.say("A resume: the weights and the optimizer's state are the same")
         self.world.first(lambda: self._project(target, seconds, evaluation, saving, saved, worst))
 
-    def _open(self) -> Loop:
+    def _open(self) -> Trainer:
         run = Run(self.world, self.inputs, Console(speaks=False))
+        self._runs.callback(run.close)
         plan = run.start.plan
         last_stage = replace(plan, first_stage=plan.stage(plan.horizon), stage_starts=[])
         run.start = replace(run.start, plan=last_stage)
         self.world.first(run.rewind)
-        return Loop(run, self.stop)
+        return Trainer(run, self.stop)
 
-    def _ordinary_step(self, loop: Loop) -> Line:
-        if loop.stop_reason():
+    def _ordinary_step(self, trainer: Trainer) -> Line:
+        if trainer.stop_reason():
             raise InterruptedError
-        return loop.advance(
-            [self.inputs.train[i] for i in self.inputs.schedule.batch(loop.step + 1)]
+        return trainer.advance(
+            [self.inputs.data.train[i] for i in self.inputs.order.batch(trainer.step + 1)]
         )
 
-    def _worst_step(self, loop: Loop) -> Line:
-        """The longest problem in every place; in RL, no rollout ends early and no group ties."""
-        lengths = self.world.first(lambda: training_lengths(self.inputs, loop.run.reasoner.spec))
-        longest = self.inputs.train[lengths.index(max(lengths))]
-        if isinstance(loop.objective, Rl):
-            loop.objective.scorer = _untied(loop.objective.scorer)
-        with _never_ending(loop.run):
-            return loop.advance([longest] * self.inputs.config.train.batch_size)
+    def _worst_step(self, trainer: Trainer) -> Line:
+        """The longest problem in every place, and no rollout ends early."""
+        data, learner = self.inputs.data, trainer.learner
+        lengths = self.world.first(lambda: learner.method.lengths(data, learner.spec))
+        problems = [data.train[lengths.index(max(lengths))]] * self.inputs.config.train.batch_size
+        with never_ending(learner.reasoner):
+            return trainer.advance(problems, is_worst_case=True)
 
     def _project(
         self, target: int, step: float, evaluation: float, saving: float, saved: Path, worst: Line
@@ -140,7 +143,7 @@ class Preflight:
         seconds += (max(left // config.checkpoint.every, by_clock) + 1) * saving
         frozen = _size(saved / FROZEN)
         # Beside those kept: the best one, and the one being written.
-        checkpoints = config.checkpoint.keep + 1 + self.inputs.has_val
+        checkpoints = config.checkpoint.keep + 1 + self._keeps_best
         trained = _size(saved) - frozen
         # Weights are a third of a checkpoint at most.
         disk = checkpoints * trained + trained // 3 + 3 * frozen
@@ -157,31 +160,24 @@ class Preflight:
 
 
 @contextmanager
-def _never_ending(run: Run) -> Iterator[None]:
+def never_ending(reasoner: LatentReasoner) -> Iterator[None]:
+    """Thoughts, answers and explanations all run to their limits."""
+
     def forbid(choices: Sequence[int]) -> Any:
         def hook(_: object, __: object, logits: Tensor) -> Tensor:
-            return logits.index_fill(-1, torch.tensor(choices, device=logits.device), NEVER)
+            fill = logits.index_fill if logits.requires_grad else logits.index_fill_
+            return fill(-1, torch.tensor(choices, device=logits.device), NEVER)
 
         return hook
 
-    policy, spec = run.reasoner.policy, run.reasoner.spec
-    outputs = [
-        (policy.stop_head, [STOP]),
-        (policy.lm.get_output_embeddings(), spec.policy.eos),
-    ]
-    if run.reasoner.explainer and spec.explainer:
-        outputs.append((run.reasoner.explainer.lm.get_output_embeddings(), spec.explainer.eos))
-    hooks = [module.register_forward_hook(forbid(choices)) for module, choices in outputs]
-    yield
-    for hook in hooks:
-        hook.remove()
-
-
-def _untied(scorer: Any) -> Any:
-    def score(rollouts: Sequence[Any]) -> list[Reward]:
-        return [replace(reward, score=i % 2) for i, reward in enumerate(scorer(rollouts))]
-
-    return score
+    policy, spec = reasoner.policy, reasoner.spec
+    outputs = [(policy.stop_head, [STOP]), (policy.lm.get_output_embeddings(), spec.policy.eos)]
+    if reasoner.explainer and spec.explainer:
+        outputs.append((reasoner.explainer.lm.get_output_embeddings(), spec.explainer.eos))
+    with ExitStack() as hooks:
+        for module, choices in outputs:
+            hooks.enter_context(module.register_forward_hook(forbid(choices)))
+        yield
 
 
 def _size(folder: Path) -> int:

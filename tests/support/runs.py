@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,12 +13,15 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
+import ds_latent
 from ds_latent.config.loading import load_config
+from ds_latent.data.training_data import read_training_data
 from ds_latent.distributed.shards import Piece, Shards
 from ds_latent.distributed.signals import StopRequest
+from ds_latent.parts import Callback, Grpo, Sft
 from ds_latent.runs.console import Console
-from ds_latent.trainer.inputs import read_inputs
-from ds_latent.trainer.loop import Loop
+from ds_latent.trainer.inputs import make_inputs
+from ds_latent.trainer.loop import Trainer
 from ds_latent.trainer.run import Run
 
 REPOSITORY = Path(__file__).parents[2]
@@ -27,31 +31,41 @@ REWARDS = Path(__file__).with_name("rewards.py")
 SECONDS = 120
 
 
-class StopAt(StopRequest):
-    """Asks for a stop as a signal would, on the last rank alone, once a step is done."""
+class SignalAt(Callback):
+    """Sends the last rank alone a signal, once a step is done."""
 
-    def __init__(self, step):
-        super().__init__(None)
-        self.step, self.loop = step, None
+    def __init__(self, step, number=signal.SIGTERM):
+        self.step, self.number = step, number
 
-    @property
-    def reason(self):
-        is_last_rank = self.loop.world.rank == self.loop.world.size - 1
-        return "the test" if is_last_rank and self.loop.step == self.step else None
+    def on_start(self, state):
+        self.on_step(state, {})
+
+    def on_step(self, state, metrics):
+        if state.step == self.step and state.rank == int(os.environ["WORLD_SIZE"]) - 1:
+            signal.raise_signal(self.number)
+
+
+def train(world, command, settings, stop_at=None, **arguments):
+    """On a kept rank: the exit status that the command would have."""
+    callbacks = [SignalAt(stop_at), *arguments.pop("callbacks", ())]
+    try:
+        result = ds_latent.train(command, settings, callbacks=callbacks, **arguments)
+    except ds_latent.Interrupted:
+        return 75
+    return 0 if result.model else 75
+
+
+def read_inputs(command, config):
+    method = Sft() if command == "sft" else Grpo()
+    return make_inputs(command, config, read_training_data(command, config), method)
 
 
 @contextmanager
-def opened(world, command, settings, stop_at=None):
-    inputs = world.each(lambda: read_inputs(command, load_config(command, None, settings)))
+def opened(world, command, settings):
+    """A run's trainer, for a test that looks inside."""
+    inputs = world.each(lambda: read_inputs(command, load_config(command, settings)))
     with closing(Run(world, inputs, Console(speaks=world.is_first))) as run:
-        stop = StopAt(stop_at)
-        stop.loop = Loop(run, stop)
-        yield stop.loop
-
-
-def train(world, command, settings, stop_at=None):
-    with opened(world, command, settings, stop_at) as loop:
-        return loop.train()
+        yield Trainer(run, StopRequest(None))
 
 
 def flags(settings):

@@ -1,4 +1,4 @@
-# Each study changes the demo's recipes. Keys under `idea.` are those of ideas.py.
+# Each study changes the demo's recipes. A new idea goes in ideas.py, as a reward or a part.
 screen:
   tasks: [demo, long]
   split: val
@@ -9,9 +9,6 @@ screen:
     none: {rl.latent_gradient: none}
     mixed: {rl.latent_gradient: mixed}
     pathwise: {}
-    pathwise, half the noise: {idea.latent_temperature: 0.5}
-    pathwise, twice the noise: {idea.latent_temperature: 2}
-    pathwise, antithetic: {idea.antithetic: true}
     pathwise, heads 10 times faster: {rl.head_lr_factor: 10}
     pathwise, heads 10 times slower: {rl.head_lr_factor: 0.1}
     pathwise, faster: {train.lr: 3.0e-4}
@@ -25,7 +22,6 @@ confirm:
   variants:
     published: {rl.latent_gradient: score, rl.updates_per_step: 8, rl.head_lr_factor: 1}
     pathwise: {rl.head_lr_factor: 1}
-    pathwise, antithetic: {rl.head_lr_factor: 1, idea.antithetic: true}
     pathwise, slower heads (default): {}
 
 rewards:

@@ -15,23 +15,23 @@ _CONSTANT_PART = {
 
 
 class Diagnosis:
-    def __init__(self, parts: Sequence[str], target: int) -> None:
+    def __init__(self, parts: Sequence[str]) -> None:
         """`parts` are the rewards that have a weight."""
-        self._patience = min(PATIENCE, target)
         # A format that is always right has done its job; one that never is has its own warning.
         self._never_varied = [part for part in parts if part != "format"]
         self._streaks: Counter[str] = Counter()
         self._said: set[str] = set()
 
     def observe(
-        self, rollouts: Sequence[Rollout], metrics: Mapping[str, float | None]
+        self, rollouts: Sequence[Rollout], metrics: Mapping[str, float | None], target: int
     ) -> list[str]:
         """The warnings that this step completes the evidence for."""
+        patience = min(PATIENCE, target)
         found = [*_symptoms(metrics), *self._constant_parts(rollouts, metrics)]
         self._streaks = Counter({symptom: self._streaks[symptom] + 1 for symptom in found})
-        due = [s for s in found if self._streaks[s] >= self._patience and s not in self._said]
+        due = [s for s in found if self._streaks[s] >= patience and s not in self._said]
         self._said.update(due)
-        span = f"{self._patience} step" + "s" * (self._patience > 1)
+        span = f"{patience} step" + "s" * (patience > 1)
         return [f"Warning: for {span}, {symptom}" for symptom in due]
 
     def _constant_parts(

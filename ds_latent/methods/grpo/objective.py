@@ -1,4 +1,9 @@
-"""GRPO's arithmetic: advantages, and the loss of replayed rollouts."""
+"""GRPO's arithmetic: advantages, and the loss of replayed rollouts.
+
+The loss is PPO's clipped surrogate on every stop decision and token. Under `pathwise` their
+log-probabilities depend on the latents, which are drawn again with the rollout's noise. Under
+`score` the latents are fixed, and are actions with a density. Under `none` they are only fixed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,17 +21,20 @@ _LARGEST_EXPONENT = 10.0
 
 
 def advantages(
-    rewards: Sequence[float], scaled: bool = True, part: Sequence[float] | None = None
+    rewards: Sequence[float | None], scaled: bool = True, part: Sequence[float] | None = None
 ) -> list[float]:
     """Of one group, or the share of them that a `part` of each reward accounts for.
 
-    Rewards that differ by rounding alone are a tie, and get exactly 0.
+    Rewards that differ by rounding alone are a tie, and get exactly 0. So does a rollout without a
+    reward, which is left out of the mean and the spread.
     """
-    part = rewards if part is None else part
-    if any(math.isclose(min(values), max(values), rel_tol=1e-12) for values in (rewards, part)):
+    known = {row: reward for row, reward in enumerate(rewards) if reward is not None}
+    shares = known if part is None else {row: part[row] for row in known}
+    groups = known.values(), shares.values()
+    if not known or any(math.isclose(min(group), max(group), rel_tol=1e-12) for group in groups):
         return [0.0] * len(rewards)
-    centre, spread = fmean(part), stdev(rewards) + 1e-6 if scaled else 1.0
-    return [(value - centre) / spread for value in part]
+    centre, spread = fmean(shares.values()), stdev(known.values()) + 1e-6 if scaled else 1.0
+    return [(shares[row] - centre) / spread if row in known else 0.0 for row in range(len(rewards))]
 
 
 def action_weights(counts: Sequence[int], average: LossAverage) -> list[float]:
@@ -44,15 +52,16 @@ class ByKind(NamedTuple):
 
 
 class LogProbs(NamedTuple):
-    """Laid out like a Replay's."""
+    """[drawn], [decisions] and [tokens], laid out like a Replay's."""
 
     latents: Tensor
     stops: Tensor
     tokens: Tensor
 
     @staticmethod
-    def of(result: Replay) -> "LogProbs":
-        latents = result.gaussian.log_prob(result.latents)
+    def of(result: Replay, latents_are_actions: bool) -> "LogProbs":
+        none = result.latents.new_zeros(0)
+        latents = result.distribution.log_prob(result.latents) if latents_are_actions else none
         return LogProbs(latents, result.stop_log_probs, result.token_log_probs)
 
 
@@ -99,7 +108,7 @@ def rollout_losses(
     stops, tokens = result.stop_log_probs - old.stops, result.token_log_probs - old.tokens
     latents, latent_owner = stops.new_zeros(0), result.latent_owner[:0]
     if latents_are_actions:
-        densities = result.gaussian.log_prob(result.latents) - old.latents
+        densities = result.distribution.log_prob(result.latents) - old.latents
         # The latent that triggers a stop is dropped, but drawing it was part of stopping.
         stops = stops + take(densities * send(~result.is_fed, stops.device), result.is_asked)
         latents, latent_owner = take(densities, result.is_fed), result.latent_owner[result.is_fed]
@@ -113,7 +122,7 @@ def kl_to_start(result: Replay, start: Replay, weights: ByKind) -> ByKind:
     """Sampled for stop and answer actions; exact for latents, as a mean over dimensions."""
     stops = start.stop_log_probs - result.stop_log_probs
     choices = sampled_kl(torch.cat([stops, start.token_log_probs - result.token_log_probs]))
-    latents = take(result.gaussian.kl_to(start.gaussian), result.is_fed)
+    latents = take(result.distribution.kl_to(start.distribution), result.is_fed)
     return ByKind(
         choices @ take(weights.tokens, result.choice_owner),
         latents @ take(weights.latents, result.latent_owner[result.is_fed]),

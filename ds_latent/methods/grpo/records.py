@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ds_latent.common.averages import mean, share
-
-if TYPE_CHECKING:
-    from ds_latent.methods.grpo.rollout import Rollout
+from ds_latent.common.averages import mean
+from ds_latent.evaluation.rows import averages, measures
+from ds_latent.methods.grpo.rollout import Rollout
 
 # The first six are verl's, so that its viewers open our files.
-_FIELDS: dict[str, Callable[["Rollout"], Any]] = {
+_FIELDS: dict[str, Callable[[Rollout], Any]] = {
     "input": lambda r: r.problem.question,
     "output": lambda r: r.generation.output,
     "gts": lambda r: r.problem.answer,
@@ -32,28 +31,17 @@ _FIELDS: dict[str, Callable[["Rollout"], Any]] = {
 KEYS = tuple(_FIELDS)
 
 
-def rollout_line(rollout: "Rollout") -> dict[str, Any]:
+def rollout_line(rollout: Rollout) -> dict[str, Any]:
     return {key: read(rollout) for key, read in _FIELDS.items()} | rollout.reward.extras
 
 
-def rollout_metrics(rollouts: Sequence["Rollout"]) -> dict[str, float | None]:
-    grades, generations = [r.reward.grade for r in rollouts], [r.generation for r in rollouts]
+def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
+    generations = [rollout.generation for rollout in rollouts]
     groups = (group for _, group in groupby(rollouts, key=lambda r: r.place))
     metrics = {
         "reward": mean(r.reward.score for r in rollouts),
-        "accuracy": mean(grade.accuracy for grade in grades),
-        "format": mean(grade.format for grade in grades),
-        "coherence": mean(grade.coherence for grade in grades),
-        "true_equations": share((g.n_true for g in grades), (g.n_equations for g in grades)),
-        "timed_out": mean(grade.timed_out for grade in grades),
+        **averages([measures(r.generation, r.reward.grade) for r in rollouts]),
         "tied_groups": mean(not any(r.advantage for r in group) for group in groups),
-        "n_thoughts": mean(g.n_thoughts for g in generations),
-        "n_tokens": mean(len(g.tokens) for g in generations),
-        "truncated": mean(g.truncated for g in generations),
-        "truncated_explanations": share(
-            (g.truncated_thoughts for g in generations),
-            (len(g.thoughts or ()) for g in generations),
-        ),
         "latent_noise": mean(g.latent_noise for g in generations),
         "explain_logprob": mean(g.explain_logprob for g in generations),
     }

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from ds_latent.data.problems import Problem
-from ds_latent.model.reasoner import Generation
+from ds_latent.model.generation import Generation
+from ds_latent.model.settings import RolloutLimits
 from ds_latent.rewards.scoring import Reward
+from ds_latent.trainer.terms import Example
 
 
 @dataclass
@@ -25,6 +27,13 @@ class Rollout:
     @property
     def key(self) -> tuple[int, int]:
         return self.place, self.sample
+
+    def as_example(self, limits: RolloutLimits) -> Example:
+        generation = self.generation
+        thoughts = generation.thoughts or [""] * generation.n_thoughts
+        return Example(
+            self.problem, generation.trajectory, limits, thoughts, advantage=self.advantage
+        )
 
     def without_tensors(self) -> "Rollout":
         return replace(self, generation=replace(self.generation, trace=None))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_latent.common.balance import Load
-from ds_latent.common.stopwatch import Stopwatch
+from ds_latent.common.averages import mean
+from ds_latent.methods.grpo.minibatches import MiniBatch
 from ds_latent.methods.grpo.objective import (
     ByKind,
     LogProbs,
@@ -17,22 +17,13 @@ from ds_latent.methods.grpo.objective import (
     kl_to_start,
     rollout_losses,
 )
-from ds_latent.methods.grpo.rollout import Rollout
 from ds_latent.model.policy import Policy
 from ds_latent.model.replay import Replay, replay
-from ds_latent.model.trajectory import Trace, Trajectory
+from ds_latent.model.trajectory import Trace
+from ds_latent.trainer.learner import Learner
+from ds_latent.trainer.method import Step
 from ds_latent.trainer.microbatches import MicroBatch, cut_microbatches
-from ds_latent.trainer.run import Run
-
-
-@dataclass(frozen=True)
-class MiniBatch:
-    rollouts: list[Rollout]
-    """Those that need a pass, on all ranks. Only this rank's have their tensors."""
-    loads: list[Load]
-    ranks: list[int]
-    weights: list[tuple[float, float]]
-    """What one stop or answer action, and one latent, of each weighs in the loss."""
+from ds_latent.trainer.terms import Batch, Example, Means, micro_examples
 
 
 @dataclass
@@ -49,63 +40,68 @@ class _Term:
 class _Pass:
     """A micro-batch, on the device."""
 
-    trajectories: list[Trajectory]
+    examples: list[Example]
+    real: int
+    """How many of them are no filler."""
     latents: Tensor
     weights: ByKind
     terms: list[_Term]
+    means: Means
+    """Of the user's loss terms, over the mini-batch."""
     start: Replay | None = None
     """What the starting policy makes of it."""
 
 
 class Updater:
-    def __init__(self, run: Run, watch: Stopwatch) -> None:
-        self.run, self.watch, self.config = run, watch, run.config.rl
-        self.policy, self.limits = run.reasoner.policy, run.reasoner.spec.limits
+    def __init__(self, learner: Learner, step: Step) -> None:
+        self.learner, self.step, self.config = learner, step, learner.config.rl
+        self.policy, self.limits = learner.reasoner.policy, learner.spec.limits
+        self.means: list[Means] = []
         # A row for the stop and answer actions, and one for the latents.
-        self.surrogates = torch.zeros(2, len(Surrogate._fields), device=run.world.device)
-        self.kl_to_start = torch.zeros(2, device=run.world.device)
+        self.surrogates = torch.zeros(2, len(Surrogate._fields), device=learner.world.device)
+        self.kl_to_start = torch.zeros(2, device=learner.world.device)
 
     def update(
-        self, batches: Sequence[MiniBatch], lr: float
+        self, batches: Sequence[MiniBatch]
     ) -> tuple[dict[str, float | None], list[float | None]]:
         """The step's metrics, and each update's gradient norm."""
-        run, norms = self.run, []
-        with self.watch.phase("update"):
+        learner, norms = self.learner, []
+        with self.step.watch.phase("update"):
             updates = [self._passes(batch) for batch in batches if batch.rollouts]
             everything = [micro for passes in updates for micro in passes]
             # The first update runs on the weights that sampled, so its own pass will do.
             self._score_before_updates([micro for passes in updates[1:] for micro in passes])
-            if run.reference_engine:
-                run.reference_engine.infer(lambda _: self._ask_start(everything))
+            if learner.reference_engine:
+                learner.reference_engine.infer(lambda _: self._ask_start(everything))
         for passes in updates * self.config.epochs:
-            with self.watch.phase("update"):
+            with self.step.watch.phase("update"):
                 for micro in passes:
-                    run.engine.backward(partial(self._loss, micro))
-            with self.watch.phase("optimizer"):
-                norms.append(run.engine.step(lr))
+                    learner.engine.backward(partial(self._loss, micro))
+            with self.step.watch.phase("optimizer"):
+                norms.append(learner.engine.step(self.step.lr))
         return self._metrics(len(batches) * self.config.epochs) | {"updates": len(norms)}, norms
 
     def _passes(self, batch: MiniBatch) -> list[_Pass]:
-        trajectories = [rollout.generation.trajectory for rollout in batch.rollouts]
-        world, budget = self.run.world, self.run.config.engine.token_budget
+        world, budget = self.learner.world, self.learner.config.engine.token_budget
+        examples = [rollout.as_example(self.limits) for rollout in batch.rollouts]
+        self.means.append(Means(self.learner.user_terms, examples, world))
+        trajectories = [example.trajectory for example in examples]
         micros = cut_microbatches(
             trajectories, batch.loads, batch.ranks, self.limits, world, budget
         )
-        return [self._pass(batch, micro) for micro in micros]
+        return [self._pass(batch, micro, micro_examples(examples, micro)) for micro in micros]
 
-    def _pass(self, batch: MiniBatch, micro: MicroBatch) -> _Pass:
+    def _pass(self, batch: MiniBatch, micro: MicroBatch, examples: list[Example]) -> _Pass:
         rollouts = [batch.rollouts[row] for row in micro.rows]
-        trajectories = [rollout.generation.trajectory for rollout in rollouts]
         traces = [rollout.generation.trace for rollout in rollouts]
         numbers = [
             (*batch.weights[row], rollout.advantage, rollout.thought_advantage)
             for row, rollout in zip(micro.rows, rollouts, strict=True)
         ]
         if micro.filler:
-            trajectories.append(micro.filler)
             traces.append(Trace.blank(micro.filler, self.limits, self.policy.width))
             numbers.append((0.0, 0.0, 0.0, 0.0))
-        device = self.run.world.device
+        device = self.learner.world.device
         latents, *decoded = (
             torch.from_numpy(np.concatenate(parts)).to(device)
             for parts in zip(*filter(None, traces), strict=True)
@@ -116,43 +112,48 @@ class Updater:
             shares = {"pathwise": advantage - from_thoughts, "score": from_thoughts}
         # Below fp32, decoding and replay round so differently that it would pass for a change
         # of policy. The same pass on the same shapes rounds the same way.
-        old = LogProbs(*decoded) if self.run.start.precision == "fp32" else None
+        old = LogProbs(*decoded) if self.learner.precision == "fp32" else None
         terms = [
             _Term(estimator, ByKind(*(share * weight for weight in weights)), old)
             for estimator, share in shares.items()
         ]
-        return _Pass(trajectories, latents, ByKind(*weights), terms)
+        return _Pass(examples, len(rollouts), latents, ByKind(*weights), terms, self.means[-1])
 
     def _replay(self, policy: Policy, micro: _Pass, estimator: str) -> Replay:
         fixed = None if estimator == "pathwise" else micro.latents
-        return replay(policy, self.limits, micro.trajectories, fixed, self.config.temperature)
+        trajectories = [example.trajectory for example in micro.examples]
+        return replay(policy, self.limits, trajectories, fixed, self.config.temperature)
 
     def _score_before_updates(self, micros: list[_Pass]) -> None:
         unscored = [(micro, term) for micro in micros for term in micro.terms if term.old is None]
 
         def score(_: object) -> None:
             for micro, term in unscored:
-                term.old = LogProbs.of(self._replay(self.policy, micro, term.estimator))
+                result = self._replay(self.policy, micro, term.estimator)
+                term.old = LogProbs.of(result, term.estimator == "score")
 
         if unscored:
-            self.run.engine.infer(score)
+            self.learner.engine.infer(score)
 
     def _ask_start(self, micros: list[_Pass]) -> None:
-        assert self.run.reference
+        assert self.learner.reference
         for micro in micros:
-            micro.start = self._replay(self.run.reference, micro, "none")
+            micro.start = self._replay(self.learner.reference, micro, "none")
 
     def _loss(self, micro: _Pass) -> Tensor:
         bounds = 1 - self.config.clip, 1 + (self.config.clip_high or self.config.clip)
         losses, replays = [], {}
         for term in micro.terms:
             result = replays[term.estimator] = self._replay(self.policy, micro, term.estimator)
-            if term.old is None:
-                term.old = LogProbs(*(part.detach() for part in LogProbs.of(result)))
             are_actions = term.estimator == "score"
+            if term.old is None:
+                term.old = LogProbs(*(part.detach() for part in LogProbs.of(result, are_actions)))
             tokens, latents = rollout_losses(result, term.old, term.gains, bounds, are_actions)
             self.surrogates += torch.stack([*tokens, *latents]).detach().view_as(self.surrogates)
             losses.append(tokens.loss + latents.loss)
+        if self.learner.user_terms:
+            batch = Batch(micro.examples, replays[micro.terms[0].estimator], self.learner.reasoner)
+            losses.append(micro.means.loss(batch, micro.real))
         if micro.start:
             # Both policies must see the same latents, which a pathwise replay has drawn anew.
             fixed = replays.get("score") or replays.get("none")
@@ -163,7 +164,7 @@ class Updater:
         return torch.stack(losses).sum()
 
     def _metrics(self, mini_batches: int) -> dict[str, float | None]:
-        ranks = self.run.world.gather((self.surrogates.cpu(), self.kl_to_start.cpu()))
+        ranks = self.learner.world.gather((self.surrogates.cpu(), self.kl_to_start.cpu()))
         surrogates, to_start = (torch.stack(parts).sum(0) for parts in zip(*ranks, strict=True))
         metrics: dict[str, float | None] = {}
         loss = self.config.kl_weight * to_start.sum()
@@ -176,4 +177,9 @@ class Updater:
                 )
             if self.config.kl_weight:
                 metrics[f"kl_to_start_{kind}"] = float(kl) / mini_batches
-        return {"loss": float(loss) / mini_batches} | metrics
+        own = [means.metrics() for means in self.means if self.learner.user_terms]
+        for key in self.learner.user_terms:
+            metrics[key] = (mean(found[key] for found in own) or 0) / self.config.epochs
+        return {
+            "loss": (float(loss) + sum(found["loss"] or 0 for found in own)) / mini_batches
+        } | metrics

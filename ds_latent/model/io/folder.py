@@ -1,12 +1,14 @@
 """The model folder: JSON and safetensors only.
 
-ds_latent.json    format, library versions, ModelSettings
-policy/           a Hugging Face model and tokenizer; heads.safetensors has the two heads, if any
-explainer/        the same, optional; heads.safetensors has the projection, if there is one
+ds_latent.json      format, library versions, ModelSettings
+policy/             a Hugging Face model and tokenizer; heads.safetensors has its parts' weights
+explainer/          the same, optional; heads.safetensors has the projection, if there is one
+seen.safetensors    hashes of the questions that it was trained on
+method.safetensors  the weights of the last run's method and loss terms, if they have any
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -17,14 +19,16 @@ from torch import Tensor
 
 from ds_latent.common import files
 from ds_latent.common.errors import UserError, first_line
+from ds_latent.data.seen import SEEN
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.io.weights import HEADS, LM_PREFIX, heads_of, load_heads, load_lm
-from ds_latent.model.policy import Policy
+from ds_latent.model.policy import ATTRIBUTES, Policy
 from ds_latent.model.settings import ModelSettings
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec, loading
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "ds_latent.json"
+METHOD_WEIGHTS = "method.safetensors"
 
 
 def is_model_folder(folder: Path) -> bool:
@@ -54,19 +58,24 @@ def fetch(source: Path) -> Path:
         ) from None
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_settings(folder: Path) -> ModelSettings:
     if not is_model_folder(folder):
         refuse_run_folder(folder)
         reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
         raise UserError(f"{folder} is not a model folder: {reason}")
     with loading(folder / MANIFEST):
-        settings = ModelSettings(**files.read_manifest(folder / MANIFEST, FORMAT)["settings"])
-    return ModelSpec.read(folder, settings)
+        return ModelSettings(**files.read_manifest(folder / MANIFEST, FORMAT)["settings"])
 
 
-def read_policy(folder: Path, heads: bool) -> Policy:
-    policy = Policy(load_lm(folder / POLICY), heads)
-    load_heads(policy, folder / POLICY)
+def read_spec(folder: Path) -> ModelSpec:
+    """Without its outside parts, which only the user can give."""
+    return ModelSpec.read(folder, read_settings(folder))
+
+
+def read_policy(folder: Path, spec: ModelSpec, replaced: Collection[str] = ()) -> Policy:
+    """`replaced` are the kinds of part that `spec` has in place of the folder's."""
+    policy = Policy(load_lm(folder / POLICY), spec)
+    load_heads(policy, folder / POLICY, tuple(f"{ATTRIBUTES[kind]}." for kind in replaced))
     return policy.eval()
 
 
@@ -87,7 +96,8 @@ def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
 
 def save_weights(weights: dict[str, Tensor], file: Path, like: Path) -> None:
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
-    save_file(on_host, file, metadata={"format": "pt"})
+    with files.writing(file):
+        save_file(on_host, file, metadata={"format": "pt"})
     # safetensors makes its files private, whatever the umask.
     shutil.copymode(like, file)
 
@@ -102,20 +112,25 @@ def writing_model_folder(folder: Path, settings: ModelSettings) -> Iterator[Path
         and (folder.is_file() or any(folder.iterdir()))
     ):
         raise UserError(f"{folder} exists and is not a model folder; choose a new or empty one")
-    draft = files.empty_folder(files.partial(folder))
+    draft = files.partial(folder)
     try:
-        yield draft
-        files.write_manifest(draft / MANIFEST, FORMAT, {"settings": asdict(settings)})
-        if folder.exists():
-            # What a user put beside the old model stays.
-            ours = [MANIFEST, POLICY, EXPLAINER]
-            shutil.copytree(
-                folder,
-                draft,
-                symlinks=True,
-                ignore=lambda parent, _: ours if Path(parent) == folder else [],
-                dirs_exist_ok=True,
-            )
-        files.publish_folder(draft, folder)
+        with files.writing(folder):
+            yield files.empty_folder(draft)
+            files.write_manifest(draft / MANIFEST, FORMAT, {"settings": asdict(settings)})
+            if folder.exists():
+                _copy_users_files(folder, draft)
+            files.publish_folder(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _copy_users_files(folder: Path, draft: Path) -> None:
+    """What a user put beside the old model stays."""
+    ours = [MANIFEST, POLICY, EXPLAINER, SEEN, METHOD_WEIGHTS]
+    shutil.copytree(
+        folder,
+        draft,
+        symlinks=True,
+        ignore=lambda parent, _: ours if Path(parent) == folder else [],
+        dirs_exist_ok=True,
+    )

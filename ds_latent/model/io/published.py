@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ds_latent.common.errors import UserError
-from ds_latent.distributed.shards import load_tensors
 from ds_latent.model.explainer import Explainer
+from ds_latent.model.io.torch_files import load_tensors
 from ds_latent.model.io.weights import assign_weights, blank_lm
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
@@ -26,7 +26,7 @@ def import_published(
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise UserError(f"{file} is not a flat state dict of tensors")
     spec = _spec(state, base, per_thought, max_thoughts)
-    policy = Policy(blank_lm(spec.policy), spec.settings.heads)
+    policy = Policy(blank_lm(spec.policy), spec)
     lm_spec = spec.explainer
     explainer = Explainer(blank_lm(lm_spec), policy.width) if lm_spec else None
 
@@ -73,7 +73,7 @@ def _spec(
         spec.explainer.config.tie_word_embeddings = False
     cap = max_thoughts or spec.settings.max_thoughts
     settings = replace(spec.settings, per_thought=per_thought, max_thoughts=cap, heads=heads)
-    return replace(spec, settings=replace(settings, wraps_prompt=True)).at_stage(cap)
+    return replace(spec, settings=replace(settings, wraps_prompt=True), seen=None).at_stage(cap)
 
 
 def _published_keys(part: nn.Module, prefixes: dict[str, str]) -> dict[str, str]:

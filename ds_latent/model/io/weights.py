@@ -23,7 +23,8 @@ from ds_latent.model.architecture import text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.linear import keep_logits_in_fp32, tune_linear_layers
-from ds_latent.model.policy import LatentHead, Policy
+from ds_latent.model.latents import GaussianHead
+from ds_latent.model.policy import Policy
 from ds_latent.model.spec import ModelSpec, loading
 from ds_latent.model.text import LATENT_TOKENS, LMSpec
 
@@ -109,21 +110,34 @@ def new_policy(spec: ModelSpec, model: ModelConfig) -> Policy:
         pieces = lm_spec.tokenizer.encode(like, add_special_tokens=False)
         for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
             table[lm_spec.token_id(token)] = (table[pieces] if pieces else table).mean(0)
-    policy = Policy(lm, spec.settings.heads)
-    if isinstance(policy.latent_head, LatentHead):
+    policy = Policy(lm, spec)
+    if isinstance(policy.latent_head, GaussianHead):
         policy.latent_head.log_var.bias.fill_(model.initial_log_variance)
     return policy.eval()
 
 
-def load_heads(part: nn.Module, folder: Path) -> None:
-    """Fill in what a policy or an explainer has beside its LM."""
-    if not (wanted := heads_of(part.state_dict()).keys()):
+def load_heads(network: nn.Module, folder: Path, replaced: tuple[str, ...] = ()) -> None:
+    """Fill in what a policy or an explainer has beside its LM.
+
+    Weights whose names start as in `replaced` belong to a new part, which takes those that fit.
+    """
+    wanted = heads_of(network.state_dict())
+    kept = {name for name in wanted if not name.startswith(replaced)}
+    if not kept and not (folder / HEADS).exists():
         return
     with loading(folder / HEADS):
         found = load_file(folder / HEADS)
-        if odd := wanted ^ found.keys():
+        if odd := kept ^ {name for name in found if not name.startswith(replaced)}:
             raise ValueError(f"{min(odd)} is missing or unknown")
-        part.load_state_dict(found, strict=False)
+        load_fitting(network, found)
+        network.load_state_dict({name: found[name] for name in kept}, strict=False)
+
+
+def load_fitting(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Copy in those of `weights` that the module has, by name and shape."""
+    shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
+    fitting = {name: tensor for name, tensor in weights.items() if shapes.get(name) == tensor.shape}
+    module.load_state_dict(fitting, strict=False)
 
 
 def assign_weights(part: nn.Module, weights: dict[str, Tensor]) -> None:

@@ -18,7 +18,7 @@ function drawRollout(rollout) {
     "rollout",
     html("td", "", ...(rollout.thoughts.length ? rollout.thoughts.map(drawThought) : [undecoded])),
     html("td", `output ${verdictOf(rollout)}`, mark + rollout.output),
-    html("td", "reward", short(rollout.score)),
+    html("td", "reward", rollout.score === null ? "none" : short(rollout.score)),
     html("td", "advantage", short(rollout.advantage, 3)),
     html("td", "quiet", parts.join(" · ")),
   );

@@ -5,14 +5,15 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ds_latent.common.cache import cached
 from ds_latent.common.errors import UserError
+from ds_latent.data.outputs import extract_answer, text_after_thoughts
 from ds_latent.data.problems import Problem
-from ds_latent.methods.examples import text_after_thoughts
+from ds_latent.data.solutions import ANSWER_MARK
+from ds_latent.data.training_data import TrainingData
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.text import LMSpec
-from ds_latent.rewards.answers import ANSWER_MARK, answers_match, extract_answer
-from ds_latent.trainer.cache import cached
-from ds_latent.trainer.inputs import Inputs
+from ds_latent.rewards.answers import answers_match
 
 _ROWS_AT_ONCE = 1024
 _STEP_MARKS = ("<<", ">>")
@@ -25,25 +26,29 @@ class _Spelling(NamedTuple):
     """`text`, encoded and decoded."""
 
 
-def check_spelling(inputs: Inputs, spec: ModelSpec) -> None:
-    policy, explainer, reward = spec.policy, spec.explainer, inputs.config.reward
-    if inputs.command == "sft" or reward.accuracy or reward.format:
-        (written,) = policy.respell([text_after_thoughts((), "1")])
-        if written.count(ANSWER_MARK) != 1:
-            raise UserError(
-                f"the model's tokenizer cannot spell {ANSWER_MARK}, which comes before every "
-                f"answer: it writes {written!r}. Add the token, or choose another model."
-            )
-    if inputs.command == "sft":
-        has_steps = spec.settings.max_thoughts > 0
-        recipe = ["spelling", inputs.fingerprints["data.train"], has_steps, policy.rules]
-        recipe += [explainer and explainer.rules]
-        cached(recipe, lambda: _check_worked(inputs.train, spec, has_steps))
-    elif reward.accuracy and not reward.matcher:
-        # RL teaches no answer as it is written, and learns from any that it can reach.
-        answers = _spell(policy, inputs.train, _answer)
-        if not _keeps_answer(first := next(answers)) and not any(map(_keeps_answer, answers)):
-            raise _refusal(first, "model", "any answer")
+def check_mark(spec: ModelSpec) -> None:
+    (written,) = spec.policy.respell([text_after_thoughts((), "1")])
+    if written.count(ANSWER_MARK) != 1:
+        raise UserError(
+            f"the model's tokenizer cannot spell {ANSWER_MARK}, which comes before every "
+            f"answer: it writes {written!r}. Add the token, or choose another model."
+        )
+
+
+def check_worked(data: TrainingData, spec: ModelSpec) -> None:
+    """Every answer, and every step that is taught."""
+    has_steps, explainer = spec.settings.max_thoughts > 0, spec.explainer
+    recipe = ["spelling", data.fingerprints["data.train"], has_steps, spec.policy.rules]
+    cached(
+        [*recipe, explainer and explainer.rules], lambda: _check_worked(data.train, spec, has_steps)
+    )
+
+
+def check_any_answer(problems: Sequence[Problem], spec: ModelSpec) -> None:
+    """RL teaches no answer as it is written, and learns from any that it can reach."""
+    answers = _spell(spec.policy, problems, _answer)
+    if not _keeps_answer(first := next(answers)) and not any(map(_keeps_answer, answers)):
+        raise _refusal(first, "model", "any answer")
 
 
 def _check_worked(problems: Sequence[Problem], spec: ModelSpec, has_steps: bool) -> None:

@@ -1,0 +1,139 @@
+"""Measure a model on sets of problems. Bad input is refused before a model loads."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from ds_latent.api.arguments import Data, is_source
+from ds_latent.common import files, progress
+from ds_latent.common.environment import library_defaults, variables
+from ds_latent.common.errors import UserError
+from ds_latent.common.user_code import Given, temporary_imports
+from ds_latent.config.schema import Columns, EvalSet, as_list
+from ds_latent.data.problems import Problem, problems_from_rows, read_problems
+from ds_latent.distributed.launchers import rank_hint
+from ds_latent.evaluation.rows import Row
+from ds_latent.evaluation.suite import Suite
+from ds_latent.rewards.grading import Grader
+from ds_latent.runs.outputs import claim_output
+
+if TYPE_CHECKING:
+    from ds_latent.model.reasoner import LatentReasoner
+
+    Model = str | PathLike[str] | LatentReasoner
+
+
+class Scores(dict[str, Any]):
+    """What `ds-latent eval --json` prints."""
+
+    rows: list[Row]
+    """What `--out` writes: one for each model, set, problem and sample."""
+
+
+def evaluate(
+    model: "Model",
+    data: Data | Mapping[str, Data | EvalSet],
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    matcher: Callable[[str, str], Any] | str | None = None,
+    parts: Iterable[Any] = (),
+    samples: int = 1,
+    temperature: float | None = None,
+    seed: int = 0,
+    max_thoughts: int | None = None,
+    against: "Model | None" = None,
+    token_budget: int | None = None,
+    out: str | PathLike[str] | None = None,
+) -> Scores:
+    """Evaluate a model folder, a hub name or a `LatentReasoner`.
+
+    `data` is a list of dicts, a `datasets.Dataset`, a source as `data.train` takes it, or a dict
+    of those by name. The other arguments are the options of `ds-latent eval`.
+    """
+    if model is None:
+        raise UserError("there is no model to evaluate; a run that was stopped short has none")
+    say = partial(print, file=sys.stderr, flush=True)
+    with variables(library_defaults()), temporary_imports(), progress.reporting(say):
+        sets = dict(data) if isinstance(data, Mapping) else {_name_of(data): data}
+        if not sets:
+            raise UserError("there are no problems to evaluate on")
+        with progress.working("Reading the data"):
+            problems = {name: _read(name, found, columns) for name, found in sets.items()}
+        target = _claim(Path(out), sets.values()) if out and rank_hint() == 0 else None
+        grader = Grader(matcher if isinstance(matcher, str | None) else Given.of(matcher))
+        models = [model] if against is None else [model, against]
+        loaders = _loaders(models, as_list(parts), grader, token_budget)
+        if temperature is None and isinstance(samples, int) and samples > 1:
+            temperature = 1.0
+        suite = Suite(problems, grader, temperature, seed, samples, max_thoughts)
+        rows = [suite.answer(load(), name) for name, load in loaders]
+        with progress.working("Summing up"):
+            scores = Scores(suite.report(*rows))
+    scores.rows = [row for own in rows for row in own]
+    if target:
+        files.write_text(target, files.json_lines(scores.rows))
+    return scores
+
+
+def _name_of(data: Any) -> str:
+    return Path(as_list(data)[0]).stem if is_source(data) else "data"
+
+
+def _read(name: str, data: Any, columns: Mapping[str, str | None] | None) -> list[Problem]:
+    if isinstance(data, EvalSet):
+        return read_problems(data.data, columns=data.columns, setting=f"sets.{name}.columns")
+    try:
+        layout = Columns.model_validate(columns or {})
+    except ValidationError:
+        raise UserError('columns should name columns, as in {"question": "NAME"}') from None
+    if is_source(data):
+        return read_problems(
+            [Path(source).expanduser() for source in as_list(data)], columns=layout
+        )
+    return problems_from_rows(data, columns=layout, name=name, setting="columns")
+
+
+def _claim(out: Path, sets: Iterable[Any]) -> Path:
+    def holds_rows(start: bytes) -> bool:
+        with suppress(ValueError, AttributeError, RecursionError):
+            return json.loads(start.partition(b"\n")[0]).keys() >= {"index", "gold", "n_latents"}
+        return False
+
+    found = (one.data if isinstance(one, EvalSet) else one for one in sets)
+    sources = [Path(source) for one in found if is_source(one) for source in as_list(one)]
+    return claim_output(out, "an earlier evaluation's rows", holds_rows, sources)
+
+
+def _loaders(
+    models: "list[Model]", parts: list[Any], grader: Grader, token_budget: int | None
+) -> list[tuple[str, Callable[[], "LatentReasoner"]]]:
+    """Each model's name, and a function that loads it, so that one is in memory at a time."""
+    with progress.working("Loading torch and transformers"):
+        from ds_latent.model.io.folder import fetch, read_settings
+        from ds_latent.model.parts import require_parts
+        from ds_latent.model.reasoner import LatentReasoner
+
+    def load(model: "Model", own: Iterable[Any]) -> LatentReasoner:
+        if not isinstance(model, LatentReasoner):
+            model = LatentReasoner.from_pretrained(model, parts=own)
+        sharing = LatentReasoner(model.spec, model.policy, model.explainer)
+        sharing.token_budget = token_budget or model.token_budget
+        return sharing
+
+    loaders: list[tuple[str, Callable[[], LatentReasoner]]] = []
+    for place, model in enumerate(models):
+        if isinstance(model, LatentReasoner):
+            name, settings, own = ("model", "against")[place], model.spec.settings, {}
+        else:
+            name, settings = str(model), read_settings(fetch(Path(model)))
+            own = require_parts(name, settings.parts, parts, others_may_use=len(models) > 1)
+        grader.require_choice(name, settings.matcher, "--matcher (`matcher=` in Python)")
+        loaders.append((name, partial(load, model, own.values())))
+    return loaders

@@ -1,0 +1,15 @@
+"""The text that a model writes after its thoughts: any steps, the answer mark, the answer."""
+
+from collections.abc import Sequence
+
+from ds_latent.data.solutions import ANSWER_MARK
+
+
+def text_after_thoughts(steps: Sequence[str], answer: str | None) -> str:
+    return "".join(f"{step}\n" for step in steps) + f"{ANSWER_MARK} {answer}"
+
+
+def extract_answer(output: str) -> str | None:
+    """The text after the output's one answer mark; None where it has none or several."""
+    _, mark, answer = output.partition(ANSWER_MARK)
+    return answer.strip() if mark and ANSWER_MARK not in answer else None

@@ -1,0 +1,1 @@
+"""SFT: a curriculum that turns the written steps of worked problems into thoughts."""

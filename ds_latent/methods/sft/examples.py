@@ -1,0 +1,50 @@
+"""A worked problem at a curriculum stage: which steps are thoughts, and which stay text."""
+
+from collections.abc import Sequence
+from itertools import chain, islice
+
+from ds_latent.data.outputs import text_after_thoughts
+from ds_latent.data.problems import Problem
+from ds_latent.model.noise import noise_key
+from ds_latent.model.spec import ModelSpec
+from ds_latent.model.trajectory import Trajectory
+from ds_latent.trainer.terms import Example
+
+
+def divide_steps(problems: Sequence[Problem], spec: ModelSpec) -> list[tuple[list[str], list[str]]]:
+    """For each problem: the steps that thoughts stand for, and those left as text."""
+    stage, cap, pads = (
+        spec.settings.stage,
+        spec.settings.max_thoughts,
+        not spec.stop_rule.stops_early,
+    )
+    divided = []
+    for problem in problems:
+        steps = list(problem.steps or ()) if cap else []
+        thoughts, left = steps[:stage], steps[stage:]
+        if stage == cap and left:
+            thoughts, left = [*thoughts[:-1], "\n".join([thoughts[-1], *left])], []
+        if pads:
+            # Nothing can stop the thinking, so spare thoughts stand for no text.
+            thoughts += [""] * (stage - len(thoughts))
+        divided.append((thoughts, left))
+    return divided
+
+
+def make_examples(
+    problems: Sequence[Problem], spec: ModelSpec, seed: int, step: int
+) -> list[Example]:
+    divided, limits = divide_steps(problems, spec), spec.limits
+    prompts = spec.prompts([problem.question for problem in problems])
+    texts = [
+        text_after_thoughts(left, p.answer) for p, (_, left) in zip(problems, divided, strict=True)
+    ]
+    targets = spec.policy.encode_targets(texts)
+    steps = list(chain.from_iterable(thoughts for thoughts, _ in divided))
+    explanations = iter(spec.explainer.encode_targets(steps) if spec.explainer else [])
+    examples = []
+    for place, (thoughts, _) in enumerate(divided):
+        key, explained = noise_key(seed, step, place, 0), list(islice(explanations, len(thoughts)))
+        trajectory = Trajectory(place, prompts[place], len(thoughts), targets[place], key)
+        examples.append(Example(problems[place], trajectory, limits, thoughts, explained))
+    return examples

@@ -1,0 +1,128 @@
+"""Supervised training with Coconut's curriculum and ATP-Latent's loss.
+
+At stage k, a problem's first k steps become thoughts and the rest stay text. The loss is the text's
+cross-entropy, the explainer's on each thought, the stop rule's, and the latents' KL to their prior.
+Gradients flow through the whole latent loop.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import Config
+from ds_latent.data.outputs import text_after_thoughts
+from ds_latent.data.problems import Problem
+from ds_latent.data.schedule import Schedule
+from ds_latent.data.training_data import TrainingData
+from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
+from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
+from ds_latent.methods.sft.examples import divide_steps, make_examples
+from ds_latent.methods.spelling import check_mark, check_worked
+from ds_latent.model.spec import ModelSpec
+from ds_latent.model.text import END_LATENT
+from ds_latent.rewards.grading import Grader
+from ds_latent.trainer.learner import Learner
+from ds_latent.trainer.lengths import explanation_room, token_counts
+from ds_latent.trainer.method import Method, Outcome, Step
+from ds_latent.trainer.schedules import Plan
+from ds_latent.trainer.terms import Example, LossTerm
+
+
+class Sft(Method):
+    command = "sft"
+    trains_explainer = True
+    without_explainer = "set sft.explainer_weight to 0"
+
+    def step(self, learner: Learner, step: Step) -> Outcome:
+        sft = learner.config.sft
+        with step.watch.phase("data"):
+            examples = self.examples(learner, step)
+        if {"stage": step.starts_stage, "epoch": step.starts_epoch}.get(sft.reset_optimizer):
+            learner.engine.reset_optimizer()
+        return learner.minimise(step, examples, self.terms(learner), sft.dropout)
+
+    def examples(self, learner: Learner, step: Step) -> list[Example]:
+        return make_examples(step.problems, learner.spec, learner.config.run.seed, step.number)
+
+    def terms(self, learner: Learner) -> dict[str, LossTerm | None]:
+        """By their keys in the metrics. None for one that this model lacks."""
+        sft, spec = learner.config.sft, learner.spec
+        return {
+            "text_loss": TextLoss(),
+            "explainer_loss": ExplainerLoss(sft.explainer_weight) if self.needs_explainer else None,
+            "stop_loss": StopLoss() if spec.stop_rule.stops_early else None,
+            "kl": PriorLoss(sft.kl_weight) if spec.latent.has_density else None,
+        }
+
+    def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
+        self.needs_explainer = config.sft.explainer_weight > 0
+        wants_thoughts = config.latent.max_thoughts != 0 and config.sft.first_stage != 0
+        if wants_thoughts and not any(problem.steps for problem in data.train):
+            raise UserError(
+                "no problem in data.train has a step, so SFT would teach no thought. Give "
+                "`steps`, or mark them as <<...>> in a GSM8K answer. To train on answers alone, "
+                "set `latent.max_thoughts: 0`."
+            )
+
+    def plan(
+        self,
+        config: Config,
+        data: TrainingData,
+        order: Schedule,
+        spec: ModelSpec,
+        stage: int | None,
+    ) -> tuple[Plan, Mapping[str, Any]]:
+        first, last = stage_range(
+            config.sft, 1 if stage is None else stage, spec.settings.max_thoughts
+        )
+        longest = max(len(problem.steps or ()) for problem in data.train)
+        plan = plan_curriculum(config.sft, order, order.target(config.train), first, last, longest)
+        return plan, {"sft.first_stage": first}
+
+    def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
+        check_mark(spec)
+        check_worked(data, spec)
+        text, room = spec.explainer, explanation_room(spec)
+        # An explainer with the policy's context has room for whatever fits the policy.
+        if text and room and text.context < (spec.policy.context or math.inf):  # type: ignore[operator]
+            for problem, (steps, _) in zip(data.train, divide_steps(data.train, spec), strict=True):
+                if (longest := max(map(len, text.encode_targets(steps)), default=0)) > room:
+                    raise UserError(
+                        f"{problem.origin}: a thought stands for {longest} tokens, and the "
+                        f"explainer has room for {room}. Shorten or remove it."
+                    )
+
+    def lengths(self, data: TrainingData, spec: ModelSpec) -> list[int]:
+        counts = token_counts(data, spec, _worked if spec.settings.max_thoughts else _answered)
+        latents = spec.limits.max_latents
+        return [count + latents for count in counts]
+
+    def describe(self, config: Config, data: TrainingData, plan: Plan) -> Iterator[str]:
+        starts = {step: k for k, step in enumerate([1, *plan.stage_starts], plan.first_stage)}
+        yield "Curriculum: " + ", ".join(f"stage {k} from step {s}" for s, k in starts.items())
+        order = Schedule(config.run.seed, len(data.train), config.train.batch_size)
+        pace = config.sft.steps_per_stage or order.steps_in(config.sft.epochs_per_stage or 0)
+        if len(plan.stage_starts) * pace >= plan.horizon:
+            yield "The pace in the settings would not reach the last stage, so this one is faster"
+        if stepless := sum(problem.steps == () for problem in data.train):
+            yield f"{stepless} problems have no steps, and teach the model to answer at once"
+
+    def preview(self, config: Config, problem: Problem, specs: list[ModelSpec]) -> Iterator[str]:
+        for spec in specs:
+            (example,) = make_examples([problem], spec, seed=0, step=1)
+            trajectory = example.trajectory
+            yield f"At stage {spec.settings.stage}:"
+            yield from super().preview(config, problem, [spec])
+            yield f"  thoughts  {trajectory.n_thoughts}, of {spec.limits.per_thought} latents each"
+            if text := spec.explainer:
+                yield from (f"            {text.decode(step)!r}" for step in example.explanations)
+            yield f"  text      {END_LATENT + spec.policy.tokenizer.decode(trajectory.tokens)!r}"
+
+
+def _worked(problem: Problem) -> str:
+    return text_after_thoughts(problem.steps or (), problem.answer)
+
+
+def _answered(problem: Problem) -> str:
+    return text_after_thoughts((), problem.answer)

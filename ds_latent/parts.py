@@ -1,0 +1,51 @@
+"""All that a new idea is built from. docs/extending.md says how each is used."""
+
+from ds_latent.data.problems import Problem
+from ds_latent.methods.grpo.method import Grpo
+from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
+from ds_latent.methods.sft.method import Sft
+from ds_latent.model.decoding import Request
+from ds_latent.model.generation import Generation
+from ds_latent.model.latents import Gaussian, GaussianHead, HiddenState
+from ds_latent.model.noise import noise_key
+from ds_latent.model.parts import Distribution, Latent, Loop, StopRule
+from ds_latent.model.stop_rules import FixedCount, StopHead
+from ds_latent.model.thinking import Thinking
+from ds_latent.model.trajectory import Trajectory
+from ds_latent.trainer.callbacks import Callback, State
+from ds_latent.trainer.learner import Learner
+from ds_latent.trainer.method import Method, Outcome, Step
+from ds_latent.trainer.terms import Batch, Example, LossTerm
+
+__all__ = [
+    "Batch",
+    "Callback",
+    "Distribution",
+    "Example",
+    "ExplainerLoss",
+    "FixedCount",
+    "Gaussian",
+    "GaussianHead",
+    "Generation",
+    "Grpo",
+    "HiddenState",
+    "Latent",
+    "Learner",
+    "Loop",
+    "LossTerm",
+    "Method",
+    "Outcome",
+    "PriorLoss",
+    "Problem",
+    "Request",
+    "Sft",
+    "State",
+    "Step",
+    "StopHead",
+    "StopLoss",
+    "StopRule",
+    "TextLoss",
+    "Thinking",
+    "Trajectory",
+    "noise_key",
+]

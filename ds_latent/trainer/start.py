@@ -1,0 +1,162 @@
+"""Decide, before any weights load, where a run starts: afresh or from its newest checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from ds_latent.common.errors import UserError
+from ds_latent.common.files import short_name
+from ds_latent.config.inheritance import OF_THE_MODEL, filled_in
+from ds_latent.config.schema import Config, Precision
+from ds_latent.data.seen import read_seen
+from ds_latent.data.training_data import Validation
+from ds_latent.model.io.folder import is_model_folder, read_spec, refuse_run_folder
+from ds_latent.model.parts import MODEL_KINDS, built_in_part, missing_part
+from ds_latent.model.settings import ModelSettings
+from ds_latent.model.spec import ModelSpec
+from ds_latent.runs.checkpoints import FROZEN, Checkpoint, Checkpoints
+from ds_latent.runs.resume import resumed_config
+from ds_latent.runs.run_folder import RunFolder
+from ds_latent.trainer.inputs import Inputs
+from ds_latent.trainer.lengths import explanation_room
+from ds_latent.trainer.schedules import Plan
+
+
+@dataclass(frozen=True)
+class Start:
+    """Plain data, which rank 0 works out and sends to the others."""
+
+    config: Config
+    """With every default filled in."""
+    settings: ModelSettings
+    plan: Plan
+    seen: np.ndarray | None
+    """The hashes of the questions that the starting model was trained on."""
+    checkpoint: Checkpoint | None = None
+    replaced: tuple[str, ...] = ()
+    """The kinds of part that this run has in place of its starting model's."""
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def precision(self) -> Precision:
+        return cast(Precision, self.config.engine.precision)
+
+    def validation(self, inputs: Inputs) -> Validation:
+        return inputs.data.validation(self.seen, self.config.eval.max_problems)
+
+    def read_spec(self, inputs: Inputs, frozen: Path) -> ModelSpec:
+        return _with_parts(ModelSpec.read(frozen, self.settings), inputs)
+
+    def state(self, inputs: Inputs, settings: ModelSettings) -> dict[str, Any]:
+        """What a checkpoint must hold for a resume and for an export."""
+        return {
+            "command": inputs.command,
+            "config": self.config.flat(),
+            **inputs.facts,
+            "cut_by_rank": inputs.data.cut.by_rank,
+            "plan": asdict(self.plan),
+            "settings": asdict(settings),
+        }
+
+
+def find_start(
+    inputs: Inputs, checkpoints: Checkpoints, auto_precision: Precision, warn: Callable[[str], None]
+) -> tuple[Start, ModelSpec]:
+    """Writes nothing, but for mending a checkpoint from the spare."""
+    if checkpoint := checkpoints.newest(warn):
+        start = _resumed_start(inputs, checkpoint)
+        return start, start.read_spec(inputs, checkpoint.folder / FROZEN)
+    model = inputs.config.model
+    RunFolder(inputs.config.run.dir).require_unsaved(checkpoints, [model.path, model.explainer])
+    return fresh_start(inputs, auto_precision)
+
+
+def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, ModelSpec]:
+    config, data, method = inputs.config, inputs.data, inputs.method
+    source, is_trained = _source_spec(inputs), is_model_folder(Path(config.model.path))
+    spec = source.configured(config)
+    for name in ("per_thought", "heads") if is_trained else ():
+        if (wanted := getattr(spec.settings, name)) != (trained := getattr(source.settings, name)):
+            raise UserError(
+                f"latent.{name} is {wanted}, but {config.model.path} was trained "
+                f"with {trained}. Leave the setting out."
+            )
+    inputs.grader.require_choice(config.model.path, source.settings.matcher, "reward.matcher")
+    inherited = {kind: r for kind, r in source.settings.parts.items() if kind in MODEL_KINDS}
+    settings = replace(
+        spec.settings,
+        parts=inherited | inputs.records,
+        matcher=short_name(inputs.grader.matcher.name) if inputs.grader.matcher else None,
+    )
+    seen = data.seen_by(source.seen, settings.hold_outs)
+    spec = _with_parts(replace(spec, settings=settings, seen=seen), inputs)
+
+    stage = settings.stage if is_trained else None
+    plan, known = method.plan(config, data, inputs.order, spec, stage)
+    of_model = {key: getattr(settings, key.partition(".")[2]) for key in OF_THE_MODEL}
+    of_model |= {"prompt.template": None} if settings.is_chat else {}
+    config = filled_in(
+        inputs.command, config, {**of_model, "engine.precision": auto_precision, **known}
+    )
+    replaced = tuple(k for k, part in inputs.model_parts.items() if not source.has_part(k, part))
+    start = Start(config, settings, plan, seen, replaced=replaced if is_trained else ())
+    _check(inputs, start, spec.at_stage(plan.stage(plan.horizon)))
+    return start, spec
+
+
+def _resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
+    config = resumed_config(inputs.command, inputs.config, inputs.facts, checkpoint)
+    if inputs.target < checkpoint.step:
+        raise UserError(
+            f"the target is step {inputs.target}, but {config.run.dir} is already at step "
+            f"{checkpoint.step}. Raise the target, or choose a new run.dir."
+        )
+    state = checkpoint.state
+    plan = Plan(**state["plan"]).shortened(config.train, checkpoint.step, inputs.target)
+    settings = ModelSettings(**state["settings"])
+    if inputs.grader.matcher:
+        settings = replace(settings, matcher=short_name(inputs.grader.matcher.name))
+    seen = inputs.data.seen_by(read_seen(checkpoint.folder / FROZEN), settings.hold_outs)
+    return Start(config, settings, plan, seen, checkpoint)
+
+
+def _check(inputs: Inputs, start: Start, spec: ModelSpec) -> None:
+    """`spec` is at the last stage that the run reaches."""
+    data, method, evaluated = inputs.data, inputs.method, start.validation(inputs).problems
+    if method.needs_explainer:
+        explanation_room(spec)
+    spec.check_fit([problem.origin for problem in data.train], method.lengths(data, spec))
+    spec.check_questions([p.origin for p in evaluated], [p.question for p in evaluated])
+    method.check(start.config, data, spec)
+
+
+def _with_parts(spec: ModelSpec, inputs: Inputs) -> ModelSpec:
+    parts = dict(inputs.model_parts)
+    for kind in spec.settings.parts.keys() & MODEL_KINDS - parts.keys():
+        record = spec.settings.parts[kind]
+        if not (ours := built_in_part(record.name)):
+            raise missing_part(inputs.config.model.path, kind, record, f"parts.{kind}")
+        parts[kind] = ours(**record.options)
+    return replace(spec, parts=parts)
+
+
+def _source_spec(inputs: Inputs) -> ModelSpec:
+    model, method = inputs.config.model, inputs.method
+    if not is_model_folder(Path(model.path)):
+        refuse_run_folder(Path(model.path))
+        explainer = (model.explainer or model.path) if method.needs_explainer else None
+        return ModelSpec.of_language_models(model.path, explainer)
+    spec = read_spec(Path(model.path))
+    if model.explainer:
+        raise UserError(f"model.explainer: the model folder {model.path} brings its own")
+    if method.needs_explainer and not spec.explainer:
+        raise UserError(f"{model.path} has no explainer: {method.without_explainer}")
+    # One that should learn along and does not would misread the new thoughts.
+    is_left_behind = method.trains_explainer and not method.needs_explainer
+    return replace(spec, explainer=None) if is_left_behind else spec
