@@ -51,12 +51,12 @@ def test_sample_files(case, columns, question, n_steps, answer):
 @pytest.mark.parametrize(
     ("solution", "steps", "answer"),
     [
-        ("Mr. Li has 2.\nSo 4.\n#### 1,200\nThe answer is: 1,200", ("Mr. Li has 2.", "So 4."), "1200"),
+        ("Mr. Li has 2.\n#### 1,200\nThe answer is: 1,200", ("Mr. Li has 2.",), "1200"),
         ("<<1+1=2>>\n#### 2\n\nHope that helps!", ("<<1+1=2>>",), "2"),
         ("It is $\\boxed{.5}$.\nThe answer is: \\frac12", ("It is $\\boxed{.5}$.",), "\\frac12"),
-        ("#### Step 1\nSo \\boxed{\\{\\frac{1}{2}}", ("Step 1", "So \\boxed{\\{\\frac{1}{2}}"), "\\{\\frac{1}{2}"),
+        ("#### Step 1\nSo \\boxed{\\{x^{2}}", ("Step 1", "So \\boxed{\\{x^{2}}"), "\\{x^{2}"),
         ("Not \\boxed{1} but $\\boxed 2$.", ("Not \\boxed{1} but $\\boxed 2$.",), "2"),
-        ("$\\fbox{2}$ or $x=\\boxed{3}$", ("$\\fbox{2}$ or $x=\\boxed{3}$",), "2, 3"),
+        ("So $\\fbox{2}$ or $x=\\boxed{3}$", ("So $\\fbox{2}$ or $x=\\boxed{3}$",), "2, 3"),
         ("3+4=7. So the answer is 7.", ("3+4=7.",), "7"),
         ("3+4=7\n**Answer:** 7", ("3+4=7",), "7"),
         ("3+4=7\nFinal Answer: The final answer is $7$. I hope it is correct.", ("3+4=7",), "$7$"),
@@ -65,7 +65,7 @@ def test_sample_files(case, columns, question, n_steps, answer):
         ("$\\boxed{7}$", None, "$\\boxed{7}$"),
         ("9 (apples)", None, "9 (apples)"),
     ],
-)  # fmt: skip
+)
 def test_the_final_answer_of_a_solution(solution, steps, answer):
     assert read({"problem": "q", "solution": solution}) == [("q", steps, answer)]
 

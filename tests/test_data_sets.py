@@ -75,7 +75,8 @@ def test_verls_rows_and_parquets_types(read):
     assert read("a.parquet", [{"Question": "q", "Answer": 51.0}]) == [("q", None, "51")]
 
 
-def test_semicolons(read):
+def test_semicolons_and_tabs(read):
+    assert read("a.txt", "question\tanswer\nOne, two\t3") == [("One, two", None, "3")]
     assert read("a.csv", "question;answer\nOne, two;1,200") == [("One, two", None, "1,200")]
 
 
@@ -109,6 +110,7 @@ def test_a_template_joins_columns_and_an_exact_name_wins(read):
         ("a.csv", "question,answer\n", "holds no problems"),
         ("a.txt", "q|| #### 1\nq #### 2", "line 2: expected `question||steps"),
         ("a.parquet", "text", "as Parquet"),
+        ("a.xlsx", "PK", "is a workbook"),
         ("a.json", [{"prompt": [{"role": "assistant", "content": "a"}]}], "one user message"),
         pytest.param("a.json", "[" * 10**5, "cannot be read", id="nested"),
         ("a.json", [{"question": "q" * 10**6, "answer": 1}], "the limit is 1,000,000"),

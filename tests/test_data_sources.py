@@ -63,6 +63,13 @@ def test_a_folder_loses_no_file_of_another_format_and_is_sliced_across_files(wri
     assert questions("json:train[1:3]+test") == ["1+1", "5+5", "json/test.jsonl"]
 
 
+def test_a_folders_rows_have_the_columns_that_datasets_gives(write):
+    write("indexed/train.csv", ",question,answer\n0,q,1")
+    write("ragged/train.jsonl", LINES + '{"question": "q", "answer": "1"}')
+    last = [read_problems(folder)[-1].columns for folder in ("indexed", "ragged")]
+    assert last == [{"Unnamed: 0": "0"}, {"level": None}]
+
+
 def test_a_folders_card_names_its_configs(write):
     configs = "".join(f"- {{config_name: {c}, data_files: {c}.jsonl}}\n" for c in "ab")
     write("set/README.md", f"---\nconfigs:\n{configs}---\n")

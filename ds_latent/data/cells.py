@@ -8,7 +8,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# The closing quote is optional, or an open one would be scanned to the end again and again.
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
 _ARRAY = re.compile(rf"({_QUOTED})|\barray\(|,\s*dtype=[\w'<]+\)")
 _MISSING_COMMA = re.compile(rf"({_QUOTED}|\}})(\s+(?=['\"{{]))?")
 

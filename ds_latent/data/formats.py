@@ -45,16 +45,22 @@ def format_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in _DECOMPRESS else path).suffix.lower()
 
 
-def read_file(path: Path, has_question: HasQuestion) -> dict[str, Table]:
-    """The file's tables by name. Only a JSON object has several, one under each key."""
+def read_file(path: Path, has_question: HasQuestion, keep_unnamed: bool) -> dict[str, Table]:
+    """The file's tables by name. Only a JSON object has several, one under each key.
+
+    `keep_unnamed` keeps a CSV column without a name, and calls it as `datasets` does.
+    """
     name = str(path)
     suffix, content = _unpacked(path)
     if suffix in (".parquet", ".arrow"):
         return {"train": _columnar(suffix, content, name)}
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise UserError(f"{name} is a workbook. Save its sheet as CSV UTF-8.")
     text = _text(content, name)
-    if suffix in (".csv", ".tsv"):
-        return {"train": read_csv(text, name, has_question)}
-    if suffix == ".txt" and not text.lstrip().startswith(("{", "[")):
+    is_plain = suffix == ".txt" and not text.lstrip().startswith(("{", "["))
+    if suffix in (".csv", ".tsv") or (is_plain and "\t" in text and _AUG_MARK not in text):
+        return {"train": read_csv(text, name, has_question, keep_unnamed)}
+    if is_plain:
         rows = [(origin, _gsm8k_aug(line, origin)) for origin, line in _lines(text, name)]
         return {"train": Table(name, rows)}
     return _json_tables(text, name, has_question)

@@ -29,7 +29,7 @@ _STEP_BREAK = re.compile(
     re.MULTILINE,
 )
 _MARKUP = re.compile(r"^#+ |</?think>", re.MULTILINE)
-_CLOSING = re.compile(r"####.*+(\nThe answer is.*+)?\s*+\Z")
+_CLOSING = re.compile(r"####[^#\n]*+(\nThe answer is.*+)?\s*+\Z")
 _ENDING = 1000
 """The closing characters in which a stated answer is looked for."""
 

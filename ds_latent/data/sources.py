@@ -74,7 +74,8 @@ def _refuse_held_out(source: str, names: list[str]) -> None:
 def _tables(source: str, usual_split: str | None, has_question: HasQuestion) -> list[Table]:
     """`source` is NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
     name, _, rest = (source, "", "") if Path(source).is_file() else source.partition(":")
-    config, _, split = rest.rpartition(":")
+    *configs, split = re.split(r":(?![^[]*\])", rest)  # Not at the colon of train[:10].
+    config = ":".join(configs)
     path = Path(name)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return _saved(name, split, usual_split)
@@ -83,7 +84,7 @@ def _tables(source: str, usual_split: str | None, has_question: HasQuestion) -> 
     is_file = path.exists() or (format_of(path) in (*SUFFIXES, ".zip") and not rest)
     if may_be_hub_name(name) and not is_file:
         return [_hub(name, config, split, usual_split)]
-    found = read_file(path, has_question)
+    found = read_file(path, has_question, keep_unnamed=False)
     spec = split or choose_split(name, found, usual_split)
     return take(name, spec, found, lambda key: [found[key]])
 
@@ -128,13 +129,21 @@ def _folder(
         _refuse_held_out(name, splits[choose_split(name, splits, usual_split)])
 
     def read(key: str) -> list[Table]:
-        paths = (str(Path(name, file)) for file in splits[key])
-        tables = [table for path in paths for table in _tables(path, usual_split, has_question)]
-        # As in any data set, each row has every column.
-        blank = {column: None for table in tables for _, row in table.rows for column in row}
-        return [replace(t, rows=[(at, blank | row) for at, row in t.rows]) for t in tables]
+        tables = []
+        for path in (Path(name, file) for file in splits[key]):
+            # A stopped run's fingerprint of a folder counts its unnamed columns.
+            found = read_file(path, has_question, keep_unnamed=True)
+            tables.append(found[choose_split(str(path), found, key)])
+        return [_filled(table, tables[0]) for table in tables]
 
     return take(name, split or choose_split(name, splits, usual_split), splits, read)
+
+
+def _filled(table: Table, first: Table) -> Table:
+    """As in any data set, a row has None in the columns that it lacks."""
+    own, usual = ({name: None for _, row in t.rows for name in row} for t in (table, first))
+    blank = usual if own.keys() <= usual.keys() else own
+    return replace(table, rows=[(origin, blank | row) for origin, row in table.rows])
 
 
 def _files_by_split(name: str, config: str) -> dict[str, list[str]]:

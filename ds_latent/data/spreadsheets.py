@@ -22,7 +22,7 @@ _STATISTIC = re.compile(r"sum|average|mean|count|summe|gesamt|totale|totaal|ит
 _FIGURE = re.compile(r"[-+$€£ ]*[\d.,' \xa0\u202f]*[%$€£]?|=[A-Za-z]+\(.*\)")
 
 
-def read_csv(text: str, name: str, has_question: HasQuestion) -> Table:
+def read_csv(text: str, name: str, has_question: HasQuestion, keep_unnamed: bool) -> Table:
     """Every cell stays text, as it was typed."""
     csv.field_size_limit(LONGEST_ROW)
     lines = StringIO(text).readlines()
@@ -36,6 +36,7 @@ def read_csv(text: str, name: str, has_question: HasQuestion) -> Table:
     names = _stripped(records[0][1]) if records else []
     if repeated := [column for column, count in Counter(names).items() if column and count > 1]:
         raise UserError(f"{name} has two columns named `{repeated[0]}`")
+    keys = [key or (f"Unnamed: {place}" if keep_unnamed else "") for place, key in enumerate(names)]
     rows = []
     for line, cells in _without_summaries(records[1:]):
         if len(cells) != len(names):
@@ -44,7 +45,7 @@ def read_csv(text: str, name: str, has_question: HasQuestion) -> Table:
                 f"{len(names)}. The separator is {delimiter!r}; a cell that holds it needs quotes."
             )
         if _stripped(cells) != names:  # Files that were joined repeat their header.
-            row = {column: cell for column, cell in zip(names, cells, strict=True) if column}
+            row = {column: cell for column, cell in zip(keys, cells, strict=True) if column}
             rows.append((f"{name}, line {line}", row))
     return Table(name, rows, delimiter)
 
