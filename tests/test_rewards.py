@@ -128,6 +128,7 @@ def test_no_text_crashes_the_matcher_or_the_check_of_equations(text):
         ("The area of 4 rooms = 2 * (3 + 4) = 2 * 7 = 15", [True, False]),
         ("She has 2 + 3 = 5 * 2 = 10.", [True, True]),
         ("He needs 6 / 1/2 = 12 scoops (as 1 1/2 + 1 = 2.5).", [True, True]),
+        ("He reads 30 x (1 and 1/3) = 40 pages, and has 1 - 2/3 = 1/3 of $9.", [True, True]),
         ("Every terpus is a brimpus.", []),
         ("So 3x-5=16, x + 3 + 4 = 10 and x = 7.", []),
         ("1 hour = 60 minutes, so 1 hour + 30 minutes = 90 minutes.", []),

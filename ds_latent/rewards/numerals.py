@@ -41,6 +41,8 @@ class Numeral:
 
 
 def parse_numeral(text: str) -> Numeral | None:
+    if text.isdecimal():  # Most answers, and several times faster.
+        return Numeral(Fraction(int(text)))
     if not (found := _NUMERAL.fullmatch(text.replace("\N{MINUS SIGN}", "-"))):
         return None
     top, bottom = (re.sub(r"[,\s]", "", found[part] or "1") for part in ("top", "bottom"))

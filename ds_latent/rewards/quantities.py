@@ -15,10 +15,13 @@ _TYPESET = re.compile(rf"(.*?[^\s/])\s*((?:{LATEX_TEXT.pattern}(?:{_POWER})?[\s/
 _BRACKETED = re.compile(r"(.*\S)\s*\(([^()]+)\)")
 _KNOWN = re.compile(rf"(?:{_SYMBOLS}|°[CF])(?:{_POWER}|[23])?(?![^\W_])", re.IGNORECASE)
 _LONG_WORD = re.compile(r"(?=[a-z]*[aeiou])[a-z]{3}", re.IGNORECASE)
-_VARIABLES = re.compile(r"(?:[a-fi-kn-rt-zBEIKXYZ]|[xyz]+|a?bcd?|a[bcx]|mn|pq)(?:\^.*)?")
+_VARIABLES = re.compile(
+    r"(?:[a-fi-kn-rt-zABDEIKO-RTUXYZ]|[xyz]+|a?bcd?|a[bcx]|mn|pq|[br]h|mgh|lwh?"
+    r"|alpha|beta|gamma|theta|lambda|omega)(?:\^.*)?"
+)
 # After a number, these change or hedge it.
 _HEDGES = re.compile(
-    r"\b(?:or|not|maybe|squared|cubed|factorial|pi|plus|minus|sqrt|sin|cos|tan|log|ln|\w+illion|[ei]$)\b",
+    r"\b(?:or|not|maybe|squared|cubed|factorial|pi|plus|minus|sqrt|sin|cos|tan|log|ln|[ei]$)\b",
     re.IGNORECASE,
 )
 # So do these, except in brackets, where they say what is counted: 3 (quarters).
@@ -78,7 +81,7 @@ def _bracketed_unit(text: str) -> tuple[str, str] | None:
     amount, unit = found[1], found[2].strip()
     is_label = _LONG_WORD.search(unit) and not re.search(r"[\\+=]|\b\d+\b(?<!\^\d)(?!-)", unit)
     if is_label and parse_numeral(amount) and not _VARIABLES.fullmatch(unit):
-        return None if _HEDGES.search(unit) else (amount, unit)
+        return None if _HEDGES.match(unit) else (amount, unit)
     is_unit = unit in ("%", "$") or _is_unit_of(amount, unit)
     return (amount, unit) if is_unit and re.search(r"\d", amount) else None
 
@@ -96,8 +99,11 @@ def _trailing_unit(text: str) -> tuple[str, str] | None:
 def _is_unit_of(amount: str, unit: str) -> bool:
     if not _is_words(unit) or any(map(_VARIABLES.fullmatch, unit.split())):
         return False
-    # After a formula, short words are products of variables: \frac12 bh.
-    return bool(parse_numeral(amount) or _KNOWN.match(unit) or _LONG_WORD.match(unit))
+    if parse_numeral(amount):
+        return True
+    # A name has no unit: Apollo 11 mission. After a formula, short words are variables.
+    is_name = re.match(r"[^\W\d_][\w ]*$", amount)
+    return not is_name and bool(_KNOWN.match(unit) or _LONG_WORD.match(unit))
 
 
 def _is_words(unit: str) -> bool:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from ds_latent.rewards.numerals import UNSIGNED
 
+_MIXED_NUMBER = r"(\d+)\s(?:and\s)?(\d+/\d+)(?!\.?\d)"
 _OPERAND_NEXT = r"(?=\s*(?:[(\[]|\s-)?[$€£]?\s?\.?\d)"
 # A token's kind is one letter, so that a pattern over kinds can find a side of an equation.
 _TOKEN = re.compile(
     rf"""(?P<v>\d+:\d\d|[<>!]=|=[>=]|\.\.\.|\d+,(?:\d\d?|\d{{4,}})(?!\d))
-    |(?P<n>(?:[$€£]\s?)?(?:\d+\s\d+/\d+(?![.\d])|[1-9]\d{{0,2}}(?:\s\d{{3}})+(?!\d)|{UNSIGNED})
+    |(?P<n>(?:[$€£]\s?)?(?:{_MIXED_NUMBER}|[1-9]\d{{0,2}}(?:\s\d{{3}})+(?!\d)|{UNSIGNED})
         (?:\s?%|[$€£])?)
     |(?P<o>(?:x|times|(?<=%\s)of|(?<=/\d\s)of|plus|minus|divided\sby){_OPERAND_NEXT}
         |[+*×·÷]|/(?!\s?[a-z]{{2}})|(?<![a-z])-(?![a-z]{{2}})|-(?![a-z]))
@@ -61,7 +62,8 @@ def equations_in_sentence(sentence: str) -> Iterator[Equation]:
         # Words may end a side early, and so may the next link of 2 + 3 = 5 * 2 = 10.
         is_chained = kinds[end : end + 1] == "e"
         firsts = [start] + [i + 1 for i in range(start, at) if kinds[i - 1 : i + 1] == "wo"]
-        lasts = [i for i in range(at + 2, end) if kinds[i] in "wb" or is_chained] + [end]
+        inner = range(at + 2, end)
+        lasts = [i for i in inner if is_chained or kinds[i] in "wb" or found[i][0] == "of"] + [end]
         firsts += [start + 1] * (kinds[start] in "ob")
         lefts = [text for i in firsts for text in _readings(found[i:at])]
         rights = [text for i in lasts for text in _readings(found[at + 1 : i])]
@@ -76,7 +78,7 @@ def _readings(tokens: list[re.Match[str]]) -> list[str]:
     for token in tokens:
         if token.lastgroup != "w":
             word = _OPERATORS.get(token[0].lower(), token[0])
-            text += " " * (token.start() > end) + re.sub(r"(\d+)\s(\d+/\d+)", r"(\1+\2)", word)
+            text += " " * (token.start() > end) + re.sub(_MIXED_NUMBER, r"(\1+\2)", word)
         end = token.end()
     # A side may stand inside a bracket of the sentence.
     text = re.sub(r"[)\]]\s*$", "", text) if text.count(")") > text.count("(") else text
