@@ -68,7 +68,7 @@ RIGHT = {
 REFUSED = {
     "bloom": ({}, "fails with"),
     "cohere": ({}, "logits differ"),
-    "doge": ({}, "logits differ"),
+    "doge": ({}, "masks of their own"),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, "convolutional"),
     "mamba": ({}, "convolutional or recurrent"),
     "moshi": ({"ffn_dim": 32, "sliding_window": 50}, "past its sliding_window of 50"),

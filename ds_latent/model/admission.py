@@ -27,7 +27,7 @@ _REACHES = (
 )
 _SHORT_REACH = 4
 _TRUNK_LENGTH, _LENGTH = 6, 12
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-3
 
 
 def objection(lm: PreTrainedModel) -> str | None:

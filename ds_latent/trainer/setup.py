@@ -93,8 +93,8 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
                 "rl.latent_gradient pathwise or none, and no rl.kl_weight"
             )
         plan = Plan(horizon, settings.stage if is_trained else settings.max_thoughts, [])
-    check_spelling(inputs, spec)
     check_lengths(inputs, spec.at_stage(plan.stage(horizon)))
+    check_spelling(inputs, spec)
     settings = replace(
         settings, hold_outs={inputs.whole_fingerprint: inputs.cut} | settings.hold_outs
     )

@@ -167,6 +167,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if tree_call is None:
         return AttentionInterface()["sdpa"](layer, query, key, value, attention_mask, **options)
+    # The cache's mask is a placeholder of one cell.
+    if attention_mask is not None and attention_mask.numel() > 1:
+        raise NotImplementedError("its layers compute attention masks of their own")
     return tree_call.attend(layer, query, key, value, **options), None
 
 
