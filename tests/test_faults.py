@@ -64,7 +64,7 @@ def test_signals_to_any_process_stop_all_ranks_and_lose_nothing(on_ranks, recipe
     ):
         done = steps_done(run)
         with started(*rl(settings, "--nproc", 2), start_new_session=True) as job:
-            wait_until(lambda: steps_done(run) > done)
+            wait_until(lambda: steps_done(run) > done)  # noqa: B023
             if target == "all":  # As a terminal sends Ctrl-C.
                 os.killpg(job.pid, number)
             else:
@@ -139,7 +139,7 @@ def test_killed_ranks_lose_nothing(on_ranks, recipe, tmp_path):
             started(*command, env=place | {"RANK": "0"}) as first,
             started(*command, env=place | {"RANK": "1"}) as second,
         ):
-            wait_until(lambda: steps_done(run) > done)
+            wait_until(lambda: steps_done(run) > done)  # noqa: B023
             victim, survivor = (first, second) if kill % 2 else (second, first)
             if kill % 3 == 0:
                 wait_until(lambda: any(run.glob("checkpoints/.step-*[0-9].partial/zero/*.pt")))

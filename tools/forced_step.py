@@ -2,8 +2,9 @@
 
     python tools/forced_step.py MODEL QUESTIONS [--prompts N] [--section.key VALUE ...]
 
-Prints one JSON line. The lengths are forced: each request names its numbers of thoughts, and answers
-and explanations run to their limits. Every choice is still sampled. tools/benchmark.py runs this.
+Prints one JSON line. The lengths are forced: each request names its numbers of thoughts, and
+answers and explanations run to their limits. Every choice is still sampled. tools/benchmark.py
+runs this.
 """
 
 import argparse
