@@ -4,12 +4,13 @@ import pytest
 import torch
 from hypothesis import settings
 
+from ds_latent.cli import main
 from ds_latent.common.environment import library_defaults
 
 os.environ.update(library_defaults())
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
-# tests/test_cuda.py gives the GPUs back to the commands that it starts.
+# e2e/test_cuda.py gives the GPUs back to the commands that it starts.
 os.environ["TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Runs are compared bit for bit, and the number of threads decides how sums round.
@@ -56,6 +57,12 @@ def data(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "train.jsonl", tiny.arithmetic(50))
 
 
+@pytest.fixture(scope="session")
+def val(data):
+    """20 problems that `data` lacks."""
+    return tiny.write_rows(data.with_name("val.jsonl"), tiny.unseen(20))
+
+
 @pytest.fixture
 def recipe(models, data, tmp_path):
     """recipe(command, name, changes): the settings of a short run in tmp_path/name."""
@@ -76,3 +83,17 @@ def recipe(models, data, tmp_path):
         return common | (sft if command == "sft" else rl) | (changes or {})
 
     return settings
+
+
+@pytest.fixture
+def cli(capsys):
+    """cli(*words, status): what `ds-latent` prints, or its complaint, run in this process."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        found = main([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert found == status, printed
+        return printed.err if status else printed.out
+
+    return run

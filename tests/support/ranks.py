@@ -45,7 +45,9 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context, job = multiprocessing.get_context("spawn"), f"test-{os.urandom(8).hex()}"
+        context, job = multiprocessing.get_context("forkserver"), f"test-{os.urandom(8).hex()}"
+        # Imported once for all ranks.
+        context.set_forkserver_preload(["ds_latent.parts", "ds_latent.trainer.loop"])
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             arguments = rank, self.size, job, theirs

@@ -43,8 +43,12 @@ def forward(lm, vectors, first_position=0):
 
 
 def next_gaussian(policy, vectors):
-    mean, log_variance = policy.latent_head(forward(policy.lm, vectors)[0])
+    mean, log_variance = policy.latent_head(forward(policy.lm, vectors)[0], policy.lm)
     return Normal(mean, (log_variance / 2).exp())
+
+
+def stop_logits(policy, latents):
+    return policy.stop_head.fc(latents)
 
 
 def noise(policy, key, slot):
@@ -73,7 +77,7 @@ def roll_out(policy, limits, prompt, key, temperature):
         rollout.latents.append(latent)
         if slot % limits.per_thought == 0:
             time = slot // limits.per_thought
-            decision = choose(policy.stop_head(latent), temperature, key, Draw.STOP, time)
+            decision = choose(stop_logits(policy, latent), temperature, key, Draw.STOP, time)
             rollout.decisions.append(decision)
             if decision == 1:
                 break
@@ -98,7 +102,7 @@ def log_probs(policy, limits, rollout, temperature, pathwise=False):
         densities.append(gaussian.log_prob(latent).sum())
         if slot % limits.per_thought == 0:
             decision = rollout.decisions[slot // limits.per_thought]
-            stops.append((policy.stop_head(latent) / temperature).log_softmax(-1)[decision])
+            stops.append((stop_logits(policy, latent) / temperature).log_softmax(-1)[decision])
         if slot < len(rollout.fed):
             vectors.append(latent)
     vectors += embed(policy.lm, [limits.end_latent])
@@ -166,7 +170,7 @@ def sft_terms(reasoner, rows, keys, stage):
                 latent = gaussian.mean + gaussian.stddev * noise(policy, key, slot)
                 if within == 0:
                     label = torch.tensor(int(stops))
-                    terms["stop_loss"].append(cross_entropy(policy.stop_head(latent), label))
+                    terms["stop_loss"].append(cross_entropy(stop_logits(policy, latent), label))
                 if not stops:
                     terms["kl"].append(kl_divergence(gaussian, Normal(0.0, 1.0)).mean())
                     vectors.append(latent)

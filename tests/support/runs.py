@@ -1,12 +1,13 @@
 """Start runs, on kept ranks or as a user does, and read what they leave."""
 
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import ds_latent
+from ds_latent.cli import main
 from ds_latent.config.loading import load_config
 from ds_latent.data.training_data import read_training_data
 from ds_latent.distributed.shards import Piece, Shards
@@ -53,6 +55,17 @@ def train(world, command, settings, stop_at=None, **arguments):
     except ds_latent.Interrupted:
         return 75
     return 0 if result.model else 75
+
+
+def run_command(world, *words):
+    """On a kept rank: the exit status of `ds-latent WORDS`."""
+    return main([str(word) for word in words])
+
+
+def printed(world, function, *arguments):
+    """On a kept rank: the function's result, and what it printed."""
+    with redirect_stdout(io.StringIO()) as output:
+        return function(world, *arguments), output.getvalue()
 
 
 def read_inputs(command, config):

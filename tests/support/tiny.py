@@ -46,7 +46,6 @@ def write_lm(folder, architecture="llama", tokenizer=None, **changes):
 def make_reasoner(base, explainer=None, **settings):
     config = load_config(
         "sft",
-        None,
         {
             "model.path": str(base),
             "model.explainer": explainer and str(explainer),
@@ -71,3 +70,9 @@ def write_rows(path, rows):
 
 def arithmetic(count):
     return draw_splits({"rows": count}, seed=1)["rows"]
+
+
+def unseen(count):
+    """Problems that the `data` fixture lacks."""
+    known = {row["question"] for row in arithmetic(50)}
+    return [row for row in arithmetic(count + 50) if row["question"] not in known][:count]

@@ -16,8 +16,8 @@ from ds_latent.methods.grpo.objective import (
 )
 from ds_latent.model.decoding import Request
 from ds_latent.model.noise import Draw, _splitmix, choose, latent_noise, noise_key
-from ds_latent.model.policy import Gaussian
 from ds_latent.model.replay import Replay, replay
+from ds_latent.parts import Gaussian
 
 
 def test_advantages_use_the_sample_deviation():
@@ -68,7 +68,8 @@ def test_the_kl_to_the_start():
         )
         is_fed, path = torch.tensor([True, False]), torch.tensor([0, 0])
         stops, tokens = torch.tensor([stop, 0.5]).log(), torch.tensor([token]).log()
-        return Replay(gaussian, gaussian.mean, path, is_fed, path == 0, stops, path[:1], tokens)
+        latents, hidden = gaussian.mean, torch.zeros(1, 2)
+        return Replay(gaussian, latents, path, is_fed, path == 0, stops, path[:1], tokens, hidden)
 
     weights = ByKind(torch.tensor([1 / 3]), torch.tensor([0.5]))
     found = kl_to_start(one_thought(3, 1.0, 0.5, 0.2), one_thought(1, 4.0, 0.25, 0.8), weights)
@@ -103,7 +104,7 @@ def test_every_declared_eos_ends_an_answer_and_is_a_trained_action(bases):
     assert {g.tokens[-1] for g in generations if not g.truncated} == {0, 1, 5, 8, 20, 21}
     assert not any(set(g.tokens[:-1]) & set(limits.eos) for g in generations)
     only_eos = next(g for g in generations if g.tokens == [0])
-    replay(reasoner.policy, limits, [only_eos.path]).token_log_probs.sum().backward()
+    replay(reasoner.policy, limits, [only_eos.trajectory]).token_log_probs.sum().backward()
     assert reasoner.policy.lm.lm_head.weight.grad[0].any()
 
 

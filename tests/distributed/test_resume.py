@@ -10,6 +10,7 @@ import transformers
 import yaml
 from support import tiny
 from support.runs import (
+    REPOSITORY,
     assert_same_run,
     execute,
     lines,
@@ -23,11 +24,11 @@ from support.runs import (
 from torch.testing import assert_close
 
 from ds_latent import LatentReasoner
+from ds_latent.cli import main
 from ds_latent.common.errors import EXIT_INTERRUPTED, SharedError, UserError
 from ds_latent.config.loading import load_config
 from ds_latent.data.schedule import Schedule
 from ds_latent.runs.export import export_checkpoint, find_checkpoint
-from ds_latent.runs.run_folder import best_step
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -57,7 +58,7 @@ def test_a_run_resumed_at_20_25_and_99_reaches_100_like_an_unbroken_one(on_ranks
     }
     log = (run / "train.log").read_text()
     assert "train.steps (100) wins over train.epochs (1)" in log
-    assert "Stopped at step 99 of 100 by the test" in log
+    assert "Stopped at step 99 of 100 by SIGTERM" in log
     assert "Finished: reached the target, step 100" in log
 
 
@@ -115,20 +116,6 @@ def test_a_reset_optimizer_forgets_all_but_the_last_gradient(on_ranks, recipe, t
         assert_close((first / 0.1) ** 2, second / 0.001, rtol=1e-3, atol=1e-12)
 
 
-def test_evaluation_runs_free_and_meets_each_problem_once(on_ranks, recipe, tmp_path):
-    rows = tiny.arithmetic(263)
-    val = tiny.write_rows(tmp_path / "val.jsonl", rows)
-    changes = {"data.val": str(val), "eval.max_problems": None, "sft.steps_per_stage": 2}
-    on_ranks(2, train, "sft", recipe("sft", "run", changes | {"engine.zero_stage": 3}))
-    free = LatentReasoner.from_pretrained(tmp_path / "run/model").generate(
-        [r["question"] for r in rows]
-    )
-    last = lines(tmp_path / "run/eval.jsonl")[-1]
-    assert (last["count"], last["stage"]) == (263, 2)
-    assert last["n_tokens"] == pytest.approx(sum(len(g.tokens) for g in free) / 263)
-    assert last["n_thoughts"] == pytest.approx(sum(g.n_thoughts for g in free) / 263)
-
-
 @pytest.mark.parametrize("command", ["sft", "rl"])
 def test_other_ranks_and_stages_continue_the_same_experiment(on_ranks, recipe, tmp_path, command):
     changes = {"train.steps": 6, "train.lr": 1e-4, "checkpoint.keep": 9}
@@ -155,8 +142,8 @@ def test_other_ranks_and_stages_continue_the_same_experiment(on_ranks, recipe, t
 def logits_after_training(world, settings):
     with opened(world, "rl", settings) as loop:
         loop.train()
-        lm = loop.run.reasoner.policy.lm
-        return loop.run.engine.infer(lambda _: lm(torch.arange(9)[None]).logits.tolist())
+        lm = loop.learner.reasoner.policy.lm
+        return loop.learner.engine.infer(lambda _: lm(torch.arange(9)[None]).logits.tolist())
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -238,16 +225,8 @@ def test_a_newer_checkpoint_format_is_refused_and_not_taken_for_damage(on_ranks,
         on_ranks(1, train, "sft", recipe("sft"))
 
 
-def test_the_best_is_the_first_highest_of_the_last_stage():
-    results = [(0, 2, 0.9), (1, 1, 0.8), (2, 2, 0.3), (3, 2, 0.5), (4, 2, 0.5), (5, 2, 0.1)]
-    assert (
-        best_step([{"step": s, "stage": k, "accuracy": a, "split": "val"} for s, k, a in results])
-        == 3
-    )
-
-
-def test_retention_keeps_the_newest_and_the_best_across_resumes(on_ranks, recipe, data, tmp_path):
-    changes = {"data.val": str(data), "eval.every": 1, "checkpoint.every": 1, "checkpoint.keep": 1}
+def test_retention_keeps_the_newest_and_the_best_across_resumes(on_ranks, recipe, val, tmp_path):
+    changes = {"data.val": str(val), "eval.every": 1, "checkpoint.every": 1, "checkpoint.keep": 1}
     changes |= {"train.lr": 0, "train.steps": 5}
     on_ranks(1, train, "rl", recipe("rl", "run", changes), 3)
     on_ranks(1, train, "rl", recipe("rl", "run", changes))
@@ -259,3 +238,21 @@ def test_the_clock_saves_too(on_ranks, recipe, tmp_path):
     changes = {"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 3}
     on_ranks(2, train, "sft", recipe("sft", "run", changes))
     assert saved_steps(tmp_path / "run") == [2, 3, 4]
+
+
+def test_an_export_has_a_card_and_can_leave_the_explainer_out(
+    on_ranks, recipe, val, tmp_path, monkeypatch
+):
+    on_ranks(1, train, "rl", recipe("rl", "run", {"data.val": str(val)}))
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", "run", "small", "--no-explainer"]) == 0
+    card = (tmp_path / "small/README.md").read_text()
+    assert "from `llama`, last by RL up to step 4" in card
+    assert "On 3 validation problems" in card
+    assert f"| {lines(tmp_path / 'run/eval.jsonl')[-1]['n_thoughts']:.2f}" in card
+    assert not any(str(path) in card for path in (tmp_path.parent, REPOSITORY))
+    code, recipe_text = (block.partition("\n")[2] for block in card.split("```")[1::2])
+    assert yaml.safe_load(recipe_text)["rl"]["group_size"] == 4
+    exec(code, names := {})
+    (whole,) = LatentReasoner.from_pretrained("run/model").generate("Your question")
+    assert (names["result"].output, names["result"].thoughts) == (whole.output, None)

@@ -9,7 +9,7 @@ from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Columns
 from ds_latent.data.problems import problems_from_rows, read_problems
 
-CASES = Path(__file__).parent / "cases/inputs"
+CASES = Path(__file__).parents[1] / "cases/inputs"
 NUMBERS, LETTERS = ["9", "11", "15"], ["A", "B", "C"]
 SHOWN = "Prime?\nA) 9\nB) 11\nC) 15"
 

@@ -3,9 +3,8 @@
 import json
 
 import pytest
-from support.runs import REWARDS, lines, train
+from support.runs import REWARDS, lines
 
-from ds_latent.cli import main
 from ds_latent.common.errors import EXIT_REFUSED
 from ds_latent.evaluation.estimates import majority, mean_interval, paired, pass_at, wilson
 from ds_latent.evaluation.suite import Suite
@@ -43,7 +42,7 @@ def test_a_report_of_samples_and_sets():
     def row(name, index, sample, answer):
         graded = vars(Grader()("1", f"### {answer}", ["<<1+1=2>>", "<<2-1=3>>"]))
         lengths = {"n_thoughts": 2, "n_latents": 4, "n_tokens": 3}
-        rest = {"thoughts": ["", ""], "truncated": False, "truncated_thoughts": 0}
+        rest = {"thoughts": ["", ""], "truncated": False, "truncated_thoughts": 0, "seen": None}
         return (
             {"set": name, "index": index, "sample": sample, "answer": answer}
             | graded
@@ -67,25 +66,14 @@ def test_a_report_of_samples_and_sets():
     assert report["sets"]["a"]["accuracy_interval"] == list(wilson(0.5, 2))
 
 
-@pytest.fixture
-def evaluate(capsys):
-    def run(*words, status=0):
-        capsys.readouterr()
-        assert main(["eval", *map(str, words)]) == status
-        printed = capsys.readouterr()
-        return printed.err if status else printed.out
-
-    return run
-
-
-def test_named_sets_two_models_and_a_matcher(evaluate, models, data, tmp_path):
+def test_named_sets_two_models_and_a_matcher(cli, models, data, tmp_path):
     (tmp_path / "sums.csv").write_text("Body,Question,Answer\n1+2,+3,6\n4,-1,3\n")
     columns = {"question": "{Body}{Question}"}
     sets = {"sets": {"sums": {"data": str(tmp_path / "sums.csv"), "columns": columns}}}
     (tmp_path / "sets.yaml").write_text(json.dumps(sets))
     words = models["llama"], "--config", tmp_path / "sets.yaml", "--data", f"chains={data}"
     words += "--against", models["gpt2"], "--samples", 8, "--matcher", f"{REWARDS}:anything_goes"
-    report = json.loads(evaluate(*words, "--json", "--out", tmp_path / "rows.jsonl"))
+    report = json.loads(cli("eval", *words, "--json", "--out", tmp_path / "rows.jsonl"))
     rows = lines(tmp_path / "rows.jsonl")
     assert (len(rows), rows[0]["question"]) == (2 * 52 * 8, "1+2+3")
     assert all(row["accuracy"] == bool(row["answer"]) for row in rows)
@@ -98,51 +86,22 @@ def test_named_sets_two_models_and_a_matcher(evaluate, models, data, tmp_path):
     assert (chains["accuracy"], chains["against"]["difference"]) == pytest.approx(
         (ours, ours - theirs)
     )
-    table = [line.split("|")[1:4] for line in evaluate(*words).splitlines()[2:5]]
+    table = [line.split("|")[1:5] for line in cli("eval", *words).splitlines()[2:5]]
     assert [[cell.strip() for cell in cells] for cells in table] == [
-        [name, str(summary["count"]), f"{summary['accuracy']:.1%}"]
+        [name, str(summary["count"]), "0", f"{summary['accuracy']:.1%}"]
         for name, summary in [*report["sets"].items(), ("mean", report)]
     ]
 
 
-def test_batch_size_and_ranks_change_no_result(evaluate, on_ranks, recipe, models, data, tmp_path):
-    words = models["llama"], "--data", data, "--json"
-    report = json.loads(evaluate(*words))
-    assert json.loads(evaluate(*words, "--token-budget", 1)) == report
-    changes = {"data.val": str(data), "eval.max_problems": None, "engine.zero_stage": 3}
-    on_ranks(2, train, "rl", recipe("rl", "run", changes), 1)
-    (line,), summary = lines(tmp_path / "run/eval.jsonl"), report["sets"]["train"]
-    assert {key: line[key] for key in summary} == summary
-    assert "50 of 50 validation questions are also" in (tmp_path / "run/train.log").read_text()
-
-
-def test_bad_arguments_are_named(evaluate, models, data, tmp_path):
+def test_bad_arguments_are_named(cli, models, data, tmp_path):
     (tmp_path / "sets.yaml").write_text("sets: {a: {data: x.csv, colums: {}}}")
     for words, complaint in {
         (): "--data FILE",
         ("--data", data, "--data", data): "two sets are named train",
-        ("--data", data, "--out", data): "the data itself",
+        ("--data", data, "--out", data): "or an input; name a new file",
         ("--data", data, "--against", tmp_path): "is not a model folder",
         ("--data", data, "--matcher", "nowhere.py:f"): "cannot be loaded",
         ("--data.columns.answer", "x"): "applies to --data",
         ("--config", tmp_path / "sets.yaml"): "sets.a.colums is not a setting",
     }.items():
-        assert complaint in evaluate(models["llama"], *words, status=EXIT_REFUSED)
-
-
-def test_a_hold_out_can_be_evaluated_and_another_cut_is_noticed(
-    evaluate, on_ranks, recipe, tmp_path
-):
-    cut = {"data.val_share": 0.1, "train.steps": 1, "eval.max_problems": None}
-    on_ranks(1, train, "sft", recipe("sft", "sft", cut))
-    model = tmp_path / "sft/model"
-    report = json.loads(evaluate(model, "--data", tmp_path / "sft/held-out.jsonl", "--json"))
-    assert (report["count"], report["n_tokens"]) == (
-        5,
-        lines(tmp_path / "sft/eval.jsonl")[-1]["n_tokens"],
-    )
-    for share in (0.1, 0.2):
-        changes = cut | {"model.path": str(model), "data.val_share": share}
-        on_ranks(1, train, "rl", recipe("rl", str(share), changes))
-        warned = "on this data with val_share 0.1" in (tmp_path / f"{share}/train.log").read_text()
-        assert warned == (share == 0.2)
+        assert complaint in cli("eval", models["llama"], *words, status=EXIT_REFUSED)

@@ -4,8 +4,8 @@ import json
 import string
 
 import pytest
-from ds_latent.trainer.setup import fresh_start
 from support import tiny
+from support.runs import read_inputs
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
@@ -13,7 +13,7 @@ from ds_latent import LatentReasoner
 from ds_latent.common.errors import UserError
 from ds_latent.config.loading import load_config
 from ds_latent.tasks.tiny_models import word_tokenizer
-from ds_latent.trainer.inputs import read_inputs
+from ds_latent.trainer.start import fresh_start
 
 ROW = {"question": "7+5", "steps": ["<<7+5=12>>"], "answer": "12"}
 TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -52,7 +52,7 @@ def start(tmp_path):
             settings["model.explainer"] = describe("explainer", explainer, room)
         data = str(tiny.write_rows(tmp_path / "rows.jsonl", rows))
         settings |= {"data.train": data, "train.steps": 99, "train.batch_size": 1}
-        inputs = read_inputs(command, load_config(command, None, settings))
+        inputs = read_inputs(command, load_config(command, settings))
         return fresh_start(inputs, "fp32")[1]
 
     return spec
@@ -97,7 +97,7 @@ def test_a_folder_from_before_keeps_the_prompts_that_it_was_trained_with(tmp_pat
 
     def with_template(template):
         settings = {"model.path": "a", "data.train": "a", "run.dir": "b", "train.steps": 1}
-        return old.configured(load_config("rl", None, settings | {"prompt.template": template}))
+        return old.configured(load_config("rl", settings | {"prompt.template": template}))
 
     assert prompt_of(with_template("<s>{question}")) == prompt_of(old)
     assert prompt_of(with_template("{question}=")) == "<s>7+5=<|start-latent|>"

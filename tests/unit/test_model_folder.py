@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 import torch
 import transformers
 from support import reference, tiny
-from support.runs import execute, weights
+from support.runs import weights
 from torch import nn
 from torch.testing import assert_close
 
@@ -104,15 +103,6 @@ def test_a_newer_format_is_refused_by_name(models, tmp_path):
         LatentReasoner.from_pretrained(manifest.parent)
 
 
-def test_answering_does_not_import_deepspeed(models):
-    script = (
-        "import sys; from ds_latent import LatentReasoner;"
-        "LatentReasoner.from_pretrained(sys.argv[1]).generate(['1+1']);"
-        "assert 'deepspeed' not in sys.modules"
-    )
-    execute(sys.executable, "-c", script, models["llama"])
-
-
 @pytest.fixture(scope="module")
 def chat_base(tmp_path_factory):
     """A tiny Qwen2 with a byte-level tokenizer and a chat template."""
@@ -184,20 +174,11 @@ class Published(nn.Module):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_an_import_computes_what_the_published_layout_computed(tmp_path, architecture):
+def test_an_import_computes_what_the_published_layout_computed(cli, tmp_path, architecture):
     base = tiny.write_lm(tmp_path / "base", architecture, max_position_embeddings=160)
     published = Published(base)
     torch.save(published.state_dict(), tmp_path / "published.pt")
-    execute(
-        "ds-latent",
-        "import",
-        tmp_path / "published.pt",
-        "--base",
-        base,
-        tmp_path / "out",
-        "--max-thoughts",
-        2,
-    )
+    cli("import", tmp_path / "published.pt", "--base", base, tmp_path / "out", "--max-thoughts", 2)
     reasoner = LatentReasoner.from_pretrained(tmp_path / "out")
     lm_spec, generations = reasoner.spec.explainer, reasoner.generate(QUESTIONS)
     assert any(generation.thoughts for generation in generations)
@@ -245,3 +226,10 @@ def test_an_import_is_strict(bases, tmp_path, change, complaint):
     torch.save({k: v for k, v in state.items() if v is not None}, tmp_path / "published.pt")
     with pytest.raises(UserError, match=complaint):
         import_published(tmp_path / "published.pt", str(bases["gpt2"]), 2, 2)
+
+
+def test_frozen_added_tokens_do_not_shadow_the_start_of_a_step(bases):
+    reasoner = tiny.make_reasoner(bases["gpt2"], **{"model.lora_rank": 2})
+    tokens = ["<<", "<|start-latent|>", "<|end-latent|>"]
+    rows = reasoner.policy.lm.lm_head.weight[list(map(reasoner.spec.policy.token_id, tokens))]
+    assert len(rows.unique(dim=0)) == 3

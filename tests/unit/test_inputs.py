@@ -5,16 +5,14 @@ import re
 from pathlib import Path
 
 import pytest
-from support.runs import REPOSITORY
+from support.runs import REPOSITORY, read_inputs
 
 from ds_latent.cli.demo import SPLITS
 from ds_latent.common.errors import UserError
 from ds_latent.config.loading import dump_config, load_config, load_eval_sets, parse_override
-from ds_latent.config.schema import SETTINGS
 from ds_latent.data.problems import fingerprint, read_problems
 from ds_latent.distributed.zero_config import zero_config
 from ds_latent.tasks.arithmetic import draw_splits
-from ds_latent.trainer.inputs import read_inputs
 
 ROWS = [
     {"question": "Two\u2028lines, ### and é?", "steps": ["<<1+1=2>>"], "answer": "2", "level": 1},
@@ -118,7 +116,7 @@ def test_overrides_keep_text_as_text_and_a_typed_target_wins(file):
         "reward.functions": "[a:b, c.py:d]",
         "run.dir": "007",
     }
-    overrides = {key: parse_override(key, text) for key, text in typed.items()}
+    overrides = {key: parse_override(key, [text]) for key, text in typed.items()}
     config = load_config(
         "rl", file(ENOUGH + "train: {steps: 5}"), overrides | {"train.epochs": "2"}
     )
@@ -169,7 +167,8 @@ def test_sft_without_any_step_is_refused_unless_it_starts_at_stage_0(file):
     config, settings = file(ENOUGH, "c.yaml"), {"data.train": data, "train.steps": 1}
     with pytest.raises(UserError, match="would teach no thought"):
         read_inputs("sft", load_config("sft", config, settings))
-    assert read_inputs("sft", load_config("sft", config, settings | {"sft.first_stage": 0})).train
+    from_text = load_config("sft", config, settings | {"sft.first_stage": 0})
+    assert read_inputs("sft", from_text).data.train
 
 
 def test_a_deepspeed_json_is_merged_but_cannot_overrule_a_setting(file):
@@ -200,8 +199,3 @@ def test_every_shipped_recipe_parses(recipe):
     config = load_eval_sets(recipe) if command == "eval" else load_config(command, recipe, {})
     if recipe.name == "llama-3.2-1b-rl.yaml":
         assert config.rl.latent_gradient == "score"
-
-
-def test_the_manual_lists_every_setting():
-    page = (REPOSITORY / "docs/settings.md").read_text()
-    assert set(re.findall(r"^\| `(\w+\.\w+)`", page, re.MULTILINE)) == set(SETTINGS)

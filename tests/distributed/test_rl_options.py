@@ -3,12 +3,8 @@
 from statistics import mean
 
 import pytest
-import torch
-from support import reference, tiny
+from support import tiny
 from support.runs import REWARDS, assert_same_run, metrics, rollouts, train
-
-from ds_latent import LatentReasoner
-from ds_latent.model.noise import noise_key
 
 
 def using(name):
@@ -60,6 +56,28 @@ def test_a_kl_penalty_holds_the_policy_near_its_start(on_ranks, recipe, tmp_path
     assert all(0 < held < free / 2 for held, free in zip(drift[10], drift[1e-9], strict=True))
 
 
+@pytest.mark.parametrize("weight", [0, 0.5])
+def test_a_tied_group_has_a_gradient_only_under_a_kl_penalty(on_ranks, recipe, tmp_path, weight):
+    changes = {"reward.accuracy": 0, "reward.format": 0, "reward.coherence": 0, "train.steps": 2}
+    settings = recipe("rl", "run", changes | {"reward.functions": [], "rl.kl_weight": weight})
+    on_ranks(2, train_until_tied, settings)
+    moved, tied = metrics(tmp_path / "run")
+    assert (moved["tied_groups"], tied["tied_groups"]) == (0, 1)
+    found = {line["update_rank"] for line in rollouts(tmp_path / "run")[2]}
+    assert found == ({0, 1} if weight else {None})
+    assert ((tied["grad_norm"] or 0) > 1e-3) == bool(weight)
+
+
+def train_until_tied(world, settings):
+    """The first step moves the policy, and every group of the second is tied."""
+    spreads = iter([1, 0])
+
+    def reward(completions):
+        return [0, next(spreads)] * (len(completions) // 2)
+
+    return train(world, "rl", settings, rewards=[reward])
+
+
 OPTIONS = {
     "rl.kl_weight": 0.5,
     "rl.latent_gradient": "mixed",
@@ -79,9 +97,6 @@ def test_the_options_hold_across_layouts_and_a_resume(on_ranks, recipe, tmp_path
     for two, one in zip(metrics(tmp_path / "two"), metrics(tmp_path / "one"), strict=True):
         for key in ("loss", "grad_norm", "kl_latents", "kl_to_start_tokens", "latent_noise"):
             assert two[key] == pytest.approx(one[key], rel=0.02, abs=1e-6)
-    # Under a KL penalty even a tied group has a gradient.
-    tied = [line for line in rollouts(tmp_path / "two")[2] if line["advantage"] == 0]
-    assert all(line["update_rank"] is not None for line in tied)
     on_ranks(2, train, "rl", recipe("rl", "resumed", OPTIONS | layout), 1)
     on_ranks(2, train, "rl", recipe("rl", "resumed", OPTIONS | layout))
     assert_same_run(tmp_path / "resumed", tmp_path / "two")
@@ -90,20 +105,6 @@ def test_the_options_hold_across_layouts_and_a_resume(on_ranks, recipe, tmp_path
         "policy",
         "explainer",
     }
-
-
-def test_the_latent_noise_is_the_heads_standard_deviation(models):
-    reasoner = LatentReasoner.from_pretrained(models["llama"])
-    policy, limits = reasoner.policy, reasoner.spec.limits
-    generations = reasoner.generate("7+5", temperature=1, samples=6)
-    sample, generation = max(enumerate(generations), key=lambda pair: pair[1].n_latents)
-    prompt = generation.trajectory.prompt
-    fed = reference.roll_out(policy, limits, prompt, noise_key(0, 0, 0, sample), 1).fed
-    vectors = reference.embed(policy.lm, prompt)
-    deviations = [
-        reference.next_gaussian(policy, vectors + fed[:n]).stddev for n in range(len(fed))
-    ]
-    assert generation.latent_noise == pytest.approx(torch.stack(deviations).mean().item(), 1e-4)
 
 
 def test_each_cause_of_not_learning_is_named_once(on_ranks, recipe, tmp_path):

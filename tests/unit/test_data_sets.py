@@ -14,10 +14,10 @@ from support.runs import SHARED
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.loading import load_config
-from ds_latent.config.schema import Columns, DataConfig
-from ds_latent.data.holdout import hold_out
+from ds_latent.config.schema import Columns
+from ds_latent.data.holdout import Cut, hold_out
 from ds_latent.data.problems import Problem, fingerprint, read_problems
-from ds_latent.trainer.inputs import read_inputs
+from ds_latent.data.training_data import read_training_data
 
 
 @pytest.fixture
@@ -161,35 +161,34 @@ def test_every_public_data_set_loads():
     assert found["gsm8k_aug_valid.txt"][1].steps[0] == "<<1.5*2=3>>"
 
 
-@given(st.lists(st.integers(0, 60), min_size=40, max_size=80), st.integers(0, 9))
-def test_a_hold_out_is_a_partition_that_keeps_copies_together(numbers, seed):
-    questions = [f"q {n}" for n in range(10)] + [f"Q  {n}" for n in numbers]
+@given(st.lists(st.integers(0, 60), min_size=40, max_size=80), st.integers(0, 9), st.booleans())
+def test_a_hold_out_is_a_partition_that_keeps_copies_together(numbers, seed, by_rank):
+    questions = [f"q {n}" for n in range(30)] + [f"Q  {n}" for n in numbers]
     problems = [Problem(i, question, None, "1") for i, question in enumerate(questions)]
-    data = DataConfig(train="x", val_share=0.1, rl_share=0.3, split_seed=seed)
-    parts = hold_out(problems, data)
+    parts = hold_out(problems, Cut(0.1, 0.3, seed, by_rank))
     assert sorted(p.index for part in parts for p in part) == list(range(len(problems)))
     sft, rl, val = ({p.question.split()[1] for p in part} for part in parts)
     count = len(sft | rl | val)
-    assert (len(sft) + len(rl) + len(val), len(rl), len(val)) == (
-        count,
-        round(0.3 * count),
-        round(0.1 * count),
-    )
+    assert len(sft) + len(rl) + len(val) == count
+    assert sft and rl and val
+    if by_rank:
+        assert (len(rl), len(val)) == (round(0.3 * count), round(0.1 * count))
+
+
+def test_a_hold_outs_parts_come_near_their_shares():
+    problems = [Problem(n, f"q {n}", None, "1") for n in range(5000)]
+    shares = [len(part) / 5000 for part in hold_out(problems, Cut(0.1, 0.3, 0))]
+    assert shares == pytest.approx([0.6, 0.3, 0.1], abs=0.02)
 
 
 def test_sft_and_rl_take_their_parts_whatever_the_runs_seed(recipe):
     def parts(command, **more):
-        changes = {"data.val_share": 0.2, "data.rl_share": 0.3, "eval.max_problems": None}
-        inputs = read_inputs(
-            command, load_config(command, None, recipe(command, "run", changes | more))
-        )
-        assert inputs.has_val
-        assert not inputs.leaked
-        return [{problem.index for problem in part} for part in (inputs.train, inputs.val)]
+        changes = {"data.val_share": 0.2, "data.rl_share": 0.3} | more
+        data = read_training_data(command, load_config(command, recipe(command, "run", changes)))
+        assert data.validation(None, None) == (data.val, "val", 0)
+        return [{problem.index for problem in part} for part in (data.train, data.val)]
 
     (sft, val), (rl, same_val) = parts("sft"), parts("rl", **{"run.seed": 5})
-    assert ([len(part) for part in (sft, rl, val, sft | rl | val)], val) == (
-        [25, 15, 10, 50],
-        same_val,
-    )
+    assert sorted([*sft, *rl, *val]) == list(range(50))
+    assert val == same_val
     assert parts("sft", **{"data.split_seed": 1})[1] != val

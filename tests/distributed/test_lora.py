@@ -2,24 +2,27 @@
 
 import pytest
 import torch
-from support import tiny
-from support.runs import assert_same_run, metrics, opened, optimizer_state, train, weights
+from support.runs import assert_same_run, metrics, optimizer_state, train, weights
 from torch.testing import assert_close
 
-from ds_latent import LatentReasoner
+from ds_latent import Callback, LatentReasoner
 
 LORA = {"model.lora_rank": 2, "train.lr": 1e-2}
 
 
-def thoughts_of(reasoner):
-    generations = reasoner.generate("7+5-3", temperature=1, samples=4)
+def thoughts_of(model):
+    generations = model.generate("7+5-3", temperature=1, samples=4)
     return [(g.trace.latents.tolist(), g.tokens, g.explain_logprob or 0) for g in generations]
 
 
+class Thinker(Callback):
+    def on_end(self, state, model):
+        self.thoughts = thoughts_of(state)
+
+
 def train_and_think(world, command, settings):
-    with opened(world, command, settings) as loop:
-        loop.train()
-        return thoughts_of(loop.run.reasoner)
+    train(world, command, settings, callbacks=[thinker := Thinker()])
+    return thinker.thoughts
 
 
 @pytest.mark.parametrize(("command", "architecture"), [("sft", "gpt2"), ("rl", "llama")])
@@ -61,10 +64,3 @@ def test_bf16_merges_into_the_fp32_weights(on_ranks, recipe, models, tmp_path, s
     on_ranks(2, train, "sft", recipe("sft", "run", changes | {"train.steps": 1}))
     before, after = weights(models["llama"]), weights(tmp_path / "run/model")
     assert all(torch.equal(after[key], before[key]) for key in before if "model.safe" in key)
-
-
-def test_frozen_added_tokens_do_not_shadow_the_start_of_a_step(bases):
-    reasoner = tiny.make_reasoner(bases["gpt2"], **LORA)
-    tokens = ["<<", "<|start-latent|>", "<|end-latent|>"]
-    rows = reasoner.policy.lm.lm_head.weight[list(map(reasoner.spec.policy.token_id, tokens))]
-    assert len(rows.unique(dim=0)) == 3

@@ -14,13 +14,14 @@ from support import reference, tiny
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
+from ds_latent import LatentReasoner
 from ds_latent.methods.grpo.objective import ByKind, LogProbs, rollout_losses
 from ds_latent.model.decoding import Request
 from ds_latent.model.kernels.linear import keep_logits_in_fp32, pooled_gradients, tune_linear_layers
 from ds_latent.model.kernels.tree_cache import MOST_BRANCHES
 from ds_latent.model.noise import noise_key
-from ds_latent.model.policy import STOP
 from ds_latent.model.replay import replay
+from ds_latent.model.stop_rules import STOP
 from ds_latent.model.trajectory import Trajectory
 from ds_latent.trainer.build import recompute_layers
 from ds_latent.trainer.microbatches import cut_microbatches
@@ -231,8 +232,8 @@ def test_large_logits_are_not_rounded_to_bf16(bias, rows):
     with pooled_gradients():
         found = head(hidden)
     assert_close(found, expected, rtol=0, atol=0.01)
-    gradients = gradients(head, found.sum())["weight"].float()
-    assert_close(gradients, gradients(plain, expected.sum())["weight"], rtol=0.01, atol=0)
+    gradient = gradients(head, found.sum())["weight"].float()
+    assert_close(gradient, gradients(plain, expected.sum())["weight"], rtol=0.01, atol=0)
 
 
 def test_long_answers_outgrow_the_cache_and_still_equal_the_reference(tmp_path):
@@ -328,3 +329,17 @@ def test_a_tied_tables_gradient_is_never_copied(tmp_path):
     on_table = [event for event in profile.events() if shape in event.input_shapes]
     sums = [e.name for e in on_table if "add" in e.name and e.cpu_parent.name != "aten::add_"]
     assert sums == ["aten::add_"]
+
+
+def test_the_latent_noise_is_the_heads_standard_deviation(models):
+    reasoner = LatentReasoner.from_pretrained(models["llama"])
+    policy, limits = reasoner.policy, reasoner.spec.limits
+    generations = reasoner.generate("7+5", temperature=1, samples=6)
+    sample, generation = max(enumerate(generations), key=lambda pair: pair[1].n_latents)
+    prompt = generation.trajectory.prompt
+    fed = reference.roll_out(policy, limits, prompt, noise_key(0, 0, 0, sample), 1).fed
+    vectors = reference.embed(policy.lm, prompt)
+    deviations = [
+        reference.next_gaussian(policy, vectors + fed[:n]).stddev for n in range(len(fed))
+    ]
+    assert generation.latent_noise == pytest.approx(torch.stack(deviations).mean().item(), 1e-4)

@@ -1,17 +1,22 @@
 """The schedule, the curriculum, the learning rate and the balancer."""
 
+from dataclasses import replace
 from itertools import combinations_with_replacement, pairwise
 
 import pytest
-from ds_latent.methods.examples import divide_steps
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_latent.common.balance import Load, balance, cut, rank_loads, split, total
 from ds_latent.config.schema import SftConfig, TrainConfig
+from ds_latent.data.problems import Problem
 from ds_latent.data.schedule import Schedule
+from ds_latent.methods.sft.curriculum import plan_curriculum
+from ds_latent.methods.sft.examples import divide_steps
 from ds_latent.model.settings import ModelSettings
-from ds_latent.trainer.schedules import Plan, plan_curriculum, target_step
+from ds_latent.model.spec import ModelSpec
+from ds_latent.runs.run_folder import best_step
+from ds_latent.trainer.schedules import Plan
 
 
 def train_config(**changes):
@@ -40,7 +45,7 @@ def test_each_epoch_and_seed_has_its_own_order_and_a_batch_belongs_to_its_first_
     [(100, 1, 100, 100), (None, 1, 101, 26), (None, 1.1, 40, 11), (None, 0.01, 3, 1)],
 )
 def test_steps_win_and_epochs_round_up(steps, epochs, size, target):
-    assert target_step(train_config(steps=steps, epochs=epochs), Schedule(0, size, 4)) == target
+    assert Schedule(0, size, 4).target(train_config(steps=steps, epochs=epochs)) == target
 
 
 def test_the_published_curriculum_and_a_raised_target_that_holds_its_last_stage():
@@ -83,8 +88,10 @@ def test_a_decay_ends_above_zero_and_stays_there(schedule, rates):
         (5, 5, ["a", "b", "c"], []),
     ],
 )
-def test_which_steps_become_thoughts(stage, cap, thoughts, text):
-    assert divide_steps(["a", "b", "c"], ModelSettings(2, cap, stage)) == (thoughts, text)
+def test_which_steps_become_thoughts(bases, stage, cap, thoughts, text):
+    spec = ModelSpec.of_language_models(str(bases["llama"]), None)
+    spec = replace(spec, settings=ModelSettings(2, cap, stage))
+    assert divide_steps([Problem(0, "q", ("a", "b", "c"), "1")], spec) == [(thoughts, text)]
 
 
 GROUPS = st.lists(
@@ -121,3 +128,11 @@ def test_balancing_never_burdens_the_busiest_rank(loads, size):
 def test_one_heavy_group_is_split_and_its_prompt_counted_on_both_ranks():
     loads = [Load(0, 10, 20)] * 4
     assert rank_loads(loads, balance(loads, [0] * 4, 2), 2) == [50, 50]
+
+
+def test_the_best_is_the_first_highest_of_the_last_stage():
+    results = [(1, 1, 0.8), (2, 2, 0.3), (3, 2, 0.5), (4, 2, 0.5), (5, 2, 0.1)]
+    lines = [{"step": s, "stage": k, "accuracy": a, "split": "val"} for s, k, a in results]
+    assert best_step(lines) == 3
+    start = {"step": 0, "stage": 2, "split": "val"}
+    assert [best_step([start | {"accuracy": a}, *lines]) for a in (0.4, 0.9)] == [3, 0]

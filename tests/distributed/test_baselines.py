@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from ds_latent.trainer.setup import fresh_start
 from support import reference, tiny
-from support.runs import lines, metrics, train
+from support.runs import lines, metrics, read_inputs, train
 
 from ds_latent import LatentReasoner
 from ds_latent.common.errors import SharedError
 from ds_latent.config.loading import load_config
 from ds_latent.trainer.build import starting_reasoner
-from ds_latent.trainer.inputs import read_inputs
+from ds_latent.trainer.start import fresh_start
 
 ROWS = [
     {"question": "2+1+1", "steps": ["<<2+1=3>>", "<<3+1=4>>"], "answer": "4"},
@@ -59,7 +58,7 @@ def plain_losses(reasoner, n_latents, writes_steps):
 def test_loss_and_gradient_are_the_papers(on_ranks, baseline, tmp_path, name, stage):
     settings, (_, n_latents, writes_steps) = baseline(name), BASELINES[name]
     on_ranks(2, train, "sft", settings | {"engine.zero_stage": stage})
-    start, spec = fresh_start(read_inputs("sft", load_config("sft", None, settings)), "fp32")
+    start, spec = fresh_start(read_inputs("sft", load_config("sft", settings)), "fp32")
     reasoner = starting_reasoner(spec, start.config)
     (loss := plain_losses(reasoner, n_latents, writes_steps)).backward()
     norm = torch.nn.utils.clip_grad_norm_(reasoner.parameters(), 1.0)

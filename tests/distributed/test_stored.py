@@ -11,7 +11,7 @@ from support.runs import metrics, train
 from ds_latent import LatentReasoner
 from ds_latent.config.loading import load_config
 
-STORED = sorted(path.parent for path in Path(__file__).with_name("stored").glob("*/*/run.json"))
+STORED = sorted(path.parent for path in (Path(__file__).parents[1] / "stored").glob("*/*/run.json"))
 
 
 def resume(world, folder):

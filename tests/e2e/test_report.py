@@ -14,7 +14,7 @@ from ds_latent.common.errors import EXIT_REFUSED
 from ds_latent.report.page import write_report
 from ds_latent.runs.run_folder import read_lines
 
-STORED = sorted(path.parent for path in Path(__file__).with_name("stored").glob("*/*/run.json"))
+STORED = sorted(path.parent for path in (Path(__file__).parents[1] / "stored").glob("*/*/run.json"))
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"><!-- $content \u2028"
 
 

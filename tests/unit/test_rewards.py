@@ -18,7 +18,7 @@ from ds_latent.rewards.grading import Grader
 from ds_latent.rewards.scoring import Scorer
 from ds_latent.rewards.truth import holds, verdicts
 
-CASES = Path(__file__).with_name("cases")
+CASES = Path(__file__).parents[1] / "cases"
 PROBLEM = Problem(0, "48/2+48", None, "72", columns={"level": 3})
 COHERENT = ["<<48/2=24>>", "<<48+24=72>>"]
 
@@ -202,7 +202,7 @@ def score(outputs, problem=PROBLEM, **weights):
     completions = [
         SimpleNamespace(output=o, tokens=[1, 2], n_thoughts=2, thoughts=COHERENT) for o in outputs
     ]
-    return scorer, scorer([(problem, completion) for completion in completions])
+    return scorer, scorer([(problem, completion) for completion in completions], 2)
 
 
 def test_coherence_pays_only_with_a_right_answer():

@@ -18,7 +18,7 @@ from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Columns
 from ds_latent.data.problems import fingerprint, problems_from_rows, read_problems
 
-CASES = Path(__file__).parent / "cases/inputs"
+CASES = Path(__file__).parents[1] / "cases/inputs"
 ROWS = [
     {"question": "3+4", "answer": "7", "level": 1},
     {"question": "1+1", "answer": "2", "level": 2},

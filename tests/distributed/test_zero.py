@@ -208,7 +208,7 @@ def test_a_rank_with_nothing_to_do_keeps_in_step(on_ranks, short, tmp_path, comm
 def shares_held(world, settings):
     with opened(world, "rl", settings) as loop:
         loop.train()
-        parts = loop.run.reasoner.policy, loop.run.reasoner.explainer
+        parts = loop.learner.reasoner.policy, loop.learner.reasoner.explainer
         return [
             sum(w.numel() + w.ds_tensor.numel() for w in part.parameters())
             / sum(w.ds_numel for w in part.parameters())

@@ -6,10 +6,9 @@ import pytest
 import torch
 import transformers
 from support import tiny
-from support.runs import metrics, train
+from support.families import MIXED, WINDOW, config_of, eager, saved, write_gemma
 from torch.testing import assert_close
 
-from ds_latent import LatentReasoner
 from ds_latent.common.errors import UserError
 from ds_latent.model.admission import objection
 from ds_latent.model.io.weights import blank_lm, load_lm
@@ -19,27 +18,7 @@ from ds_latent.model.policy import logits_of
 from ds_latent.model.spec import read_lm_spec
 from ds_latent.tasks.tiny_models import word_tokenizer
 
-LENGTH, WINDOW = 40, 16
-SIZES = {
-    "vocab_size": 32,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "intermediate_size": 16,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-    "num_experts": 4,
-    "num_local_experts": 4,
-    "num_experts_per_tok": 2,
-    "max_position_embeddings": 96,
-    "sliding_window": WINDOW,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": 0,
-}
-MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+LENGTH = 40
 SLIDING = {"use_sliding_window": True} | MIXED
 RIGHT = {
     **{
@@ -74,23 +53,6 @@ REFUSED = {
     "moshi": ({"ffn_dim": 32, "sliding_window": 50}, "past its sliding_window of 50"),
     "mpt": ({}, "attention that can be replaced"),
 }
-
-
-def config_of(family, **changes):
-    kind = transformers.CONFIG_MAPPING[family]
-    defaults = kind()
-    return kind(**{k: v for k, v in SIZES.items() if hasattr(defaults, k)} | changes)
-
-
-def eager(config, kind=transformers.AutoModelForCausalLM):
-    torch.manual_seed(0)
-    return kind.from_config(config, attn_implementation="eager").eval()
-
-
-def saved(model, folder):
-    model.save_pretrained(folder)
-    word_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def tree_logits(lm, ids):
@@ -141,15 +103,7 @@ def test_longrope_runs_up_to_its_switch_and_no_further(tmp_path):
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    """A multimodal Gemma 3, and its folder."""
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
-    text = config_of("gemma3_text", hidden_size=24, vocab_size=29, **MIXED)
-    config = transformers.Gemma3Config(
-        text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4
-    )
-    model = eager(config, transformers.AutoModelForImageTextToText)
-    return model, saved(model, tmp_path_factory.mktemp("gemma"))
+    return write_gemma(tmp_path_factory.mktemp("gemma"))
 
 
 def test_a_multimodal_models_language_model_gives_its_logits(gemma):
@@ -161,15 +115,6 @@ def test_a_blank_model_in_bf16_has_the_buffers_of_a_loaded_one(gemma):
     blank, loaded = blank_lm(read_lm_spec(gemma[1]), torch.bfloat16), load_lm(gemma[1])
     assert {weight.dtype for weight in blank.parameters()} == {torch.bfloat16}
     assert_close(dict(blank.named_buffers()), dict(loaded.named_buffers()), rtol=0, atol=0)
-
-
-def test_multimodal_gemma_trains_in_bf16_on_two_ranks(on_ranks, recipe, gemma, tmp_path):
-    changes = {"model.path": str(gemma[1]), "engine.precision": "bf16", "train.steps": 1}
-    changes |= {"latent.max_thoughts": 1, "prompt.max_answer_tokens": 4}
-    on_ranks(2, train, "sft", recipe("sft", "run", changes))
-    assert metrics(tmp_path / "run")[0]["grad_norm"] > 0
-    trained = LatentReasoner.from_pretrained(tmp_path / "run/model")
-    assert trained.policy.lm.config.model_type == "gemma3_text"
 
 
 def test_a_config_without_a_language_model_is_refused(tmp_path):

@@ -55,12 +55,13 @@ def test_an_updates_forward_pass_never_waits(reasoner, estimator):
     generations = reasoner.roll_out(requests_for(reasoner), 1.0)
     latents = torch.from_numpy(np.concatenate([g.trace.latents for g in generations])).to("meta")
     gains, paths = torch.ones(16, device="meta"), [g.trajectory for g in generations]
+    is_score = estimator == "score"
     reasoner.to("meta")
     with Traffic() as traffic:
-        fixed = latents if estimator == "score" else None
+        fixed = latents if is_score else None
         result = replay(reasoner.policy, reasoner.spec.limits, paths, fixed)
         rollout_losses(
-            result, LogProbs.of(result), ByKind(gains, gains), (0.8, 1.2), estimator == "score"
+            result, LogProbs.of(result, is_score), ByKind(gains, gains), (0.8, 1.2), is_score
         )
         reasoner.explainer.log_probs(latents[:4].unflatten(0, (2, 2)), [[3, 4, 0], [0]])
     assert traffic.waits == 0

@@ -13,7 +13,7 @@ from support import tiny
 from support.runs import opened, optimizer_state
 
 from ds_latent import LatentReasoner
-from ds_latent.methods.grpo import method as rl
+from ds_latent.methods.grpo import minibatches
 from ds_latent.rewards.grading import Grader
 from ds_latent.rewards.scoring import Reward
 
@@ -29,18 +29,18 @@ def thought_reward(latent):
     return latent.tanh().sum(-1)
 
 
-def score(pairs):
+def score(pairs, group_size):
     rewards = []
     for _, g in pairs:
-        read = float(thought_reward(torch.from_numpy(g.trace.latents[0]))) * g.n_thoughts
+        read = float(thought_reward(g.latents).sum())
         rewards.append(Reward(answer_reward(g.tokens[0], g.n_thoughts) + read, read, GRADE))
     return rewards
 
 
 def one_step(world, settings):
-    summed = patch.object(rl, "action_weights", lambda counts, _: [1 / len(counts)] * len(counts))
+    summed = patch.object(minibatches, "action_weights", lambda n, _: [1 / len(n)] * len(n))
     with opened(world, "rl", settings) as loop, summed:
-        loop.objective.scorer = score
+        loop.learner.method.scorer = score
         loop.train()
 
 
@@ -59,13 +59,14 @@ def expected_gradient(model, through_answer, through_thought):
         chances = lm(inputs_embeds=rows, logits_to_keep=1).logits[:, 0].softmax(-1)
         return chances @ answer_reward(torch.arange(chances.shape[1]), len(vectors) - 2).float()
 
-    mean, log_variance = policy.latent_head(lm.model(inputs_embeds=before).last_hidden_state[0, -1])
+    hidden = lm.model(inputs_embeds=before).last_hidden_state[0, -1]
+    mean, log_variance = policy.latent_head(hidden, lm)
     noise = torch.randn(DRAWS // 2, policy.width, generator=torch.Generator().manual_seed(0))
     latents = mean + (log_variance / 2).exp() * torch.cat([noise, -noise])
     fed, read = (
         latents if flag else latents.detach() for flag in (through_answer, through_thought)
     )
-    go_on, stop = policy.stop_head(fed).softmax(-1).T
+    go_on, stop = policy.stop_head.fc(fed).softmax(-1).T
     thinking = expected_answer_reward(before, fed[:, None], after) + thought_reward(read)
     (stop * expected_answer_reward(before, after) + go_on * thinking).mean().backward()
     return {

@@ -20,7 +20,7 @@ COUNT = (
     else 0
 )
 
-pytestmark = pytest.mark.skipif(not COUNT, reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not COUNT, reason="needs a GPU")]
 
 
 def on_gpu(command, settings):
