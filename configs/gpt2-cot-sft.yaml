@@ -1,5 +1,5 @@
 # Text chain of thought on GSM8K-Aug.
-# NOT RUN at this size; docs/methods.md compares it on a small task.
+# NOT RUN at this size; `tools/compare.py baselines` tries it on a small task.
 model:
   path: openai-community/gpt2
 data:

@@ -1,4 +1,4 @@
-# GPT-2 on raw GSM8K, small enough for two processor cores. docs/results.md has what it reached.
+# GPT-2 on raw GSM8K, small enough for two processor cores. docs/results.md says where the data goes.
 #   ds-latent sft --config configs/gpt2-gsm8k-sft.yaml --nproc 2
 model:
   path: openai-community/gpt2

@@ -12,4 +12,4 @@ prompt:
 train:
   epochs: 2
 reward:
-  coherence: 0  # Sentences have no results. No reward reads thoughts now, so none is decoded.
+  coherence: 0  # Sentences have no results. No other reward reads thoughts, so none is decoded.
