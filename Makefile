@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDEST := build/oldest
 
-.PHONY: install demo test test-cluster test-oldest lint
+.PHONY: install demo docs test test-cluster test-oldest lint
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ install: .venv/.installed
 
 demo: install
 	$(BIN)/ds-latent demo
+
+docs: install
+	$(BIN)/python tools/settings_page.py
 
 test: install
 	$(BIN)/pytest
