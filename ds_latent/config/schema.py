@@ -187,7 +187,8 @@ class TrainConfig(Section):
     lr: NonNegative
     """AdamW's peak learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"]
-    """constant, linear or cosine. A decay ends at a tenth of train.lr, at the first target."""
+    """constant, linear or cosine. A decay ends at a tenth of train.lr, at the target. Raising
+    the target later does not stretch it."""
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
     weight_decay: NonNegative

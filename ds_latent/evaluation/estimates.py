@@ -16,7 +16,7 @@ def wilson(share: float, count: int) -> tuple[float, float]:
     pull = _Z**2 / count
     centre = (share + pull / 2) / (1 + pull)
     reach = _Z * math.sqrt((share * (1 - share) + pull / 4) / count) / (1 + pull)
-    return max(0.0, centre - reach), min(1.0, centre + reach)
+    return centre - reach if share > 0 else 0.0, centre + reach if share < 1 else 1.0
 
 
 def mean_interval(values: Sequence[float], intervals: Sequence[Sequence[float]]) -> list[float]:

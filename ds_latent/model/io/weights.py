@@ -1,6 +1,8 @@
 """Give a spec weights: pretrained ones, a model folder's, or blank ones to be filled."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -15,6 +17,7 @@ from transformers import (
 )
 from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
+from transformers.utils import logging
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import ModelConfig
@@ -34,7 +37,7 @@ LM_PREFIX = "lm."
 
 def load_lm(source: str | Path) -> PreTrainedModel:
     """In fp32. Of a multimodal model, the language model alone."""
-    with loading(source):
+    with loading(source), _without_progress_bar():
         config = AutoConfig.from_pretrained(locate(source), trust_remote_code=False)
         is_nested = text_config(config) is not config
         kind = AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
@@ -55,6 +58,18 @@ def load_lm(source: str | Path) -> PreTrainedModel:
         )
     lm.config._attn_implementation = ATTENTION
     return _tuned(lm)
+
+
+@contextmanager
+def _without_progress_bar() -> Iterator[None]:
+    """A script that imported transformers before us would get a bar for every model."""
+    before = logging.set_tqdm_hook(
+        lambda make, args, options: make(*args, **options | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(before)
 
 
 def _language_model_of(multimodal: PreTrainedModel) -> PreTrainedModel:
