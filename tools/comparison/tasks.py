@@ -52,7 +52,7 @@ def set_up(out: Path, name: str) -> None:
 
 def base_settings(out: Path, name: str, command: str) -> Settings:
     """The demo's recipe on this task."""
-    recipe = yaml.safe_load((package_files("ds_latent.demo") / f"{command}.yaml").read_text())
+    recipe = yaml.safe_load((package_files("ds_latent.tasks") / f"demo-{command}.yaml").read_text())
     settings = {f"{part}.{key}": v for part, keys in recipe.items() for key, v in keys.items()}
     data, task = out / name / "data", TASKS[name]
     settings |= {"data.train": f"{data}/{command}.jsonl", "data.val": f"{data}/val.jsonl"}
