@@ -131,7 +131,9 @@ def _on_ranks(job: Job, work: Callable[["World", "Inputs", Console, StopRequest]
         with progress.working(_LOADING):
             from ds_latent.distributed.world import joined
 
-        with joined(job.config.engine.start_seconds) as world:
+        # For the waits between the tasks that have names of their own.
+        running = progress.working("Running", routine=True)
+        with running, joined(job.config.engine.start_seconds) as world:
             console.speaks = world.is_first
             try:
                 data = world.each(lambda: _read_data(job))

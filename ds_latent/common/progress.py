@@ -19,6 +19,7 @@ class Task:
     total: int | None
     is_announced: bool
     done: int = 0
+    detail: str = ""
     started: float = field(default_factory=time.monotonic)
 
 
@@ -35,6 +36,12 @@ def working(label: str, total: int | None = None, routine: bool = False) -> Iter
         yield task
     finally:
         _tasks.remove(task)
+
+
+def detail(text: str) -> None:
+    """What the innermost task is at, between two changes of its count."""
+    for task in _tasks[-1:]:
+        task.detail = text
 
 
 def end_silence() -> None:
@@ -74,6 +81,7 @@ def _due_line() -> str | None:
         is_news = not task.is_announced and now - task.started > FIRST_LINE_SECONDS
         if is_news or now - _last_line > LONGEST_SILENCE_SECONDS:
             task.is_announced = True
-            count = f"{task.done}/{task.total}, " if task.total else ""
-            return f"{task.label} ({count}{now - task.started:.0f} s)"
+            count = f"{task.done}/{task.total}" if task.total else ""
+            facts = filter(None, (count, task.detail, f"{now - task.started:.0f} s"))
+            return f"{task.label} ({', '.join(facts)})"
     return None

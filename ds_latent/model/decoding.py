@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ds_latent.common import progress
 from ds_latent.model.kernels.indices import integers, pack, send, take
 from ds_latent.model.kernels.tree_cache import MOST_BRANCHES, Places, TreeKVCache, trunks
 from ds_latent.model.noise import Draw, choose, latent_noise
@@ -91,9 +92,11 @@ def decode(
         live = torch.cat([thinkers, writers])
         if not any_rank(len(live) > 0):
             break
+        progress.detail(f"{len(live)} rollouts at position {time + 1}")
         cache.prune(tree[live])
         inputs = torch.cat([latents.to(hidden.dtype), policy.embed(tokens)])
         hidden = cache.extend(inputs, Places(tree[live], live, prompt_lengths[tree[live]] + time))
+    progress.detail("")
     return actions.results(requests)
 
 

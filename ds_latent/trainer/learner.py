@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_latent.common import progress
 from ds_latent.common.balance import balance, imbalance, total
 from ds_latent.common.environment import keeping_freed_memory
 from ds_latent.common.errors import UserError
@@ -101,7 +102,8 @@ class Learner:
             if dropout:
                 torch.manual_seed(noise_key(self.config.run.seed, step.number, world.rank, -1))
             self.engine.module.train(dropout)
-            for micro in micros:
+            for number, micro in enumerate(micros, 1):
+                progress.detail(f"micro-batch {number} of {len(micros)}")
                 self.engine.backward(partial(loss, micro))
             self.engine.module.eval()
         with step.watch.phase("optimizer"):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_latent.common import progress
 from ds_latent.common.averages import mean
 from ds_latent.methods.grpo.minibatches import MiniBatch
 from ds_latent.methods.grpo.objective import (
@@ -75,7 +76,10 @@ class Updater:
                 learner.reference_engine.infer(lambda _: self._ask_start(everything))
         for passes in updates * self.config.epochs:
             with self.step.watch.phase("update"):
-                for micro in passes:
+                for number, micro in enumerate(passes, 1):
+                    progress.detail(
+                        f"update {len(norms) + 1}, micro-batch {number} of {len(passes)}"
+                    )
                     learner.engine.backward(partial(self._loss, micro))
             with self.step.watch.phase("optimizer"):
                 norms.append(learner.engine.step(self.step.lr))
