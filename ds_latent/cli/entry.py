@@ -65,20 +65,17 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
         if rank_hint() == 0:
             complain(error)
         else:
-            _let_rank_0_speak()
+            # A launcher ends all ranks once one has failed, and rank 0 has yet to speak.
+            time.sleep(0.5)
         return EXIT_REFUSED
     except UserError as error:
         if rank_hint() > 0:
-            _let_rank_0_speak()
+            # Rank 0 most likely has the same to say, and then the launcher ends this process.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            time.sleep(_SECONDS_FOR_RANK_0)
         complain(error)
         return EXIT_REFUSED
     except KeyboardInterrupt:
         complain("interrupted")
         return EXIT_FAILED
-
-
-def _let_rank_0_speak() -> None:
-    """It most likely has the same to say, and a launcher ends all ranks once one has failed."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    time.sleep(_SECONDS_FOR_RANK_0)
