@@ -2,8 +2,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDEST := build/oldest
+# A file's tests share their fixtures, so each file stays on one worker.
+PARALLEL ?= -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo docs test test-cluster test-oldest lint
+.PHONY: install demo docs test test-fast test-cluster test-oldest lint
 
 install: .venv/.installed
 
@@ -20,7 +22,10 @@ docs: install
 	$(BIN)/python tools/settings_page.py
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
+
+test-fast: install
+	$(BIN)/pytest $(PARALLEL) tests/distributed/test_stored.py tests/unit
 
 # Needs root and the Debian packages that .ci/run installs.
 test-cluster: install

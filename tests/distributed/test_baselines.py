@@ -77,7 +77,7 @@ def test_coconut_takes_rl_without_a_density(on_ranks, baseline, recipe, tmp_path
     with pytest.raises(SharedError, match=r"no explainer: set reward\.coherence to 0"):
         on_ranks(1, train, "rl", recipe("rl", "rl", changes))
     changes["reward.coherence"] = 0
-    with pytest.raises(SharedError, match="latents have no density"):
+    with pytest.raises(SharedError, match=r"the latents of .* have no density"):
         on_ranks(1, train, "rl", recipe("rl", "rl", changes | {"rl.latent_gradient": "score"}))
     on_ranks(2, train, "rl", recipe("rl", "rl", changes))
     assert all(line["grad_norm"] > 0 for line in metrics(tmp_path / "rl"))

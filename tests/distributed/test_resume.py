@@ -91,7 +91,9 @@ def test_records_past_the_checkpoint_are_replaced_bit_for_bit(
 
 
 def test_a_raised_target_continues_with_the_last_rate_and_stage(on_ranks, recipe, tmp_path):
-    run, changes = tmp_path / "run", {"sft.steps_per_stage": 2}
+    rows = [row for row in tiny.arithmetic(50) if len(row["steps"]) <= 2]
+    data = tiny.write_rows(tmp_path / "two-steps.jsonl", rows)
+    run, changes = tmp_path / "run", {"sft.steps_per_stage": 2, "data.train": str(data)}
     on_ranks(1, train, "sft", recipe("sft", "run", changes))
     first, model = metrics(run), weights(run / "model")
     assert on_ranks(1, train, "sft", recipe("sft", "run", changes)) == [0]

@@ -103,12 +103,13 @@ def test_the_options_hold_across_layouts_and_a_resume(on_ranks, recipe, tmp_path
     assert {f.name for f in (tmp_path / "two/model").iterdir()} == {
         "ds_latent.json",
         "policy",
+        "seen.safetensors",
         "explainer",
     }
 
 
 def test_each_cause_of_not_learning_is_named_once(on_ranks, recipe, tmp_path):
-    hopeless = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "7+5", "answer": "unsayable"}])
+    hopeless = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "7+5", "answer": "1+2+3+4+5"}])
     functions = [f"{REWARDS}:varied", f"{REWARDS}:constant"]
     changes = {
         "reward.functions": functions,

@@ -43,7 +43,7 @@ def test_a_hold_out_can_be_evaluated_and_a_wider_one_leaves_out_what_was_trained
 def test_evaluation_runs_free_and_meets_each_problem_once(on_ranks, recipe, tmp_path):
     rows = tiny.unseen(263)
     val = tiny.write_rows(tmp_path / "val.jsonl", rows)
-    changes = {"data.val": str(val), "eval.max_problems": None, "sft.steps_per_stage": 2}
+    changes = {"data.val": str(val), "eval.max_problems": None, "sft.last_stage": 2}
     on_ranks(2, train, "sft", recipe("sft", "run", changes | {"engine.zero_stage": 3}))
     free = LatentReasoner.from_pretrained(tmp_path / "run/model").generate(
         [r["question"] for r in rows]
