@@ -100,7 +100,7 @@ def test_a_raised_target_continues_with_the_last_rate_and_stage(on_ranks, recipe
     assert metrics(run) == first
     assert_close(weights(run / "model"), model, **EXACT)
 
-    resolved = load_config("sft", run / "config.yaml", {"train.steps": 7})
+    resolved = load_config("sft", run / "config.yaml", {"train.steps": 7, "parts.callbacks": []})
     assert (resolved.latent.max_thoughts, resolved.prompt.template) == (3, "{question}\n")
     on_ranks(1, train, "sft", resolved.flat())
     assert metrics(run)[:4] == first

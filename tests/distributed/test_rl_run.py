@@ -69,8 +69,7 @@ def test_tied_groups_cost_no_update(on_ranks, recipe, models, tmp_path):
     assert {(r["advantage"], r["update_rank"], r["thoughts"]) for r in rollouts(run)[4]} == {
         (0, None, None)
     }
-    found = {k: v for k, v in weights(run / "model").items() if not k.startswith("seen.")}
-    assert_close(found, weights(models["llama"]), rtol=0, atol=0)
+    assert_close(weights(run / "model"), weights(models["llama"]), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

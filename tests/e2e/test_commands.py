@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 from support import tiny
 from support.runs import (
+    after_slow_loading,
     assert_same_run,
     execute,
     flags,
@@ -59,7 +60,8 @@ def test_open_mpis_local_rank_and_bf16_bring_no_word_from_deepspeed(recipe, tmp_
     output = execute(
         "ds-latent", "rl", *flags(recipe("rl", "run", {"engine.precision": "bf16"})), env=env
     )
-    assert output.count("\n") == (tmp_path / "run/train.log").read_text().count("\n")
+    logged = (tmp_path / "run/train.log").read_text().splitlines()
+    assert len(after_slow_loading(output.splitlines())) == len(logged)
 
 
 def test_a_terminal_gets_a_progress_bar(recipe):
@@ -78,8 +80,8 @@ def test_a_bad_row_gets_one_message_before_any_model_loads(recipe, tmp_path):
     data = tiny.write_rows(tmp_path / "bad.jsonl", [*tiny.arithmetic(2), {"question": "1+1"}])
     settings = recipe("sft", "run", {"data.train": str(data), "model.path": str(tmp_path / "none")})
     output = execute("ds-latent", "sft", *flags(settings), "--nproc", 2, status=EXIT_REFUSED)
-    assert output.startswith(f"ds-latent: error: {data}, line 3: no `answer` (it has `question`)")
-    assert output.count("\n") == 1
+    (message,) = after_slow_loading(output.splitlines())
+    assert message.startswith(f"ds-latent: error: {data}, line 3: no `answer` (it has `question`)")
     assert not (tmp_path / "run").exists()
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import yaml
-from support.runs import REPOSITORY, execute, lines, metrics, started, weights
+from support.runs import REPOSITORY, after_slow_loading, execute, lines, metrics, started, weights
 from torch.testing import assert_close
 
 from ds_latent import LatentReasoner
@@ -38,9 +38,8 @@ def test_it_shows_each_command_and_only_rank_0_talks(demo):
     for (command, steps), (_, *said) in zip(STEPS.items(), shown, strict=False):
         logged = (out / command / "train.log").read_text().splitlines()
         logged = [line.split(" ", 2)[2] for line in logged]
-        # A line about slow loading may come before there is a log.
-        assert [line for line in said if not line.startswith("Loading torch")] == logged
         assert logged[0].startswith("2 ranks")
+        assert after_slow_loading(said) == logged
         progress = rf"step \d+/{steps}  (loss|reward) [\d.]+  [\d.]+ s/step  [\d:]+ left"
         assert re.search(progress, "\n".join(said))
 

@@ -3,11 +3,13 @@
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, redirect_stdout, suppress
+from itertools import dropwhile
 from pathlib import Path
 
 import psutil
@@ -109,6 +111,11 @@ def execute(*command, status=0, **options):
     return output
 
 
+def after_slow_loading(said):
+    """The lines, less those that a busy machine prints before a run has its log."""
+    return list(dropwhile(lambda line: re.fullmatch(r"(Loading|Reading) .* s\)", line), said))
+
+
 def wait_until(condition, seconds=SECONDS):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -135,6 +142,10 @@ def rollouts(run):
 
 
 def weights(model):
+    return {name: t for name, t in tensors(model).items() if not name.startswith("seen.")}
+
+
+def tensors(model):
     files = sorted(model.rglob("*.safetensors"))
     assert files
     return {f"{f.relative_to(model)}:{k}": t for f in files for k, t in load_file(f).items()}
@@ -156,5 +167,5 @@ def assert_same_run(found, expected):
     assert lines(found / "eval.jsonl") == lines(expected / "eval.jsonl")
     assert rollouts(found) == rollouts(expected)
     torch.testing.assert_close(
-        weights(found / "model"), weights(expected / "model"), rtol=0, atol=0
+        tensors(found / "model"), tensors(expected / "model"), rtol=0, atol=0
     )
