@@ -109,7 +109,7 @@ def test_the_options_hold_across_layouts_and_a_resume(on_ranks, recipe, tmp_path
 
 
 def test_each_cause_of_not_learning_is_named_once(on_ranks, recipe, tmp_path):
-    hopeless = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "7+5", "answer": "1+2+3+4+5"}])
+    hopeless = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "7+5", "answer": "1=2=3=+-"}])
     functions = [f"{REWARDS}:varied", f"{REWARDS}:constant"]
     changes = {
         "reward.functions": functions,

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from support import tiny
 from support.runs import REPOSITORY, execute, lines
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 
@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerFast
 def model(tmp_path):
     words = ["<end>", *map(chr, range(1, 128))]
     letters = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, []))
+    letters.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>")
     return tiny.write_lm(tmp_path, "llama", tokenizer, eos_token_id=0, intermediate_size=2048)
 

@@ -74,7 +74,7 @@ def test_a_rank_that_dies_while_connecting_does_not_hang_the_other(recipe):
     only_meets = (
         "from ds_latent.distributed.launchers import find_placement;"
         "from ds_latent.distributed.rendezvous import meet;"
-        "import os; store = meet(find_placement(), 60); os._exit(0)"
+        "import os; store = meet(find_placement(), 60, 0); os._exit(0)"
     )
     place = {"WORLD_SIZE": "2", "LOCAL_SIZE": "2"}
     with started(sys.executable, "-c", only_meets, env=place | {"RANK": "1"}):
