@@ -56,7 +56,7 @@ def with_options(question: str, options: Options | None) -> str:
     return f"{question}\n{show(options)}"
 
 
-def label_answers(answers: list[Any], options: list[Options | None]) -> list[Any]:
+def label_answers(answers: list[Any], options: list[Options | None], setting: str) -> list[Any]:
     """Each answer as its option's label, read in the one way that fits the whole table.
 
     Raises ValueError where none does, or two do. Answers without options stay as they are.
@@ -78,11 +78,21 @@ def label_answers(answers: list[Any], options: list[Options | None]) -> list[Any
         place = next(place for place, label in best.items() if not label)
         raise ValueError(
             f"the answer `{asked[place][0]:.60}` of row {place + 1} is none of its options "
-            f"{show(asked[place][1])!r:.200}"
+            f"{show(asked[place][1])!r:.200}. If they are no options, name the question's column "
+            f"with {setting}.question."
         )
     if fitting[0] is by_text and fitting[1:] and fitting[1] != by_text:
         raise ValueError("the answers may be the options' texts or their positions; give letters")
     return [fitting[0].get(place, answer) for place, answer in enumerate(answers)]
+
+
+def is_label(answer: str, options: Options) -> bool:
+    return bool(_by_label(answer, options))
+
+
+def may_choose(answer: str, options: Options) -> bool:
+    """Whether the answer is an option's text or position."""
+    return bool(_by_text(answer, options)) or answer in map(str, range(len(options) + 1))
 
 
 def _labelled(texts: list[Any]) -> Options | None:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 from string import ascii_lowercase
 from typing import Any
 
 from ds_latent.config.schema import Columns
-from ds_latent.data.cells import number_as_text
+from ds_latent.data.cells import number_as_text, unpack_cell
 from ds_latent.data.chat import as_messages, question_in, reply_in
-from ds_latent.data.choices import Options, read_options, show, with_options
+from ds_latent.data.choices import Options, is_label, may_choose, read_options, show, with_options
 from ds_latent.data.tables import Row
 
 _USUAL = {
@@ -23,9 +24,17 @@ _OTHER_ANSWERS = ("final_answer", "ground_truth", "correct_answer")
 _CHOSEN = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct", "label", "cop")
 _SOLUTIONS = ("solution", "response", "completion", "output")
 
-_OPTIONS = ("choices", "options", "question.choices")
-_NAMES_OPTIONS = re.compile(r"choices|options|endings|candidates|alternatives", re.IGNORECASE)
-_ONE_OPTION = re.compile(r"(?:(?:option|choice|op)[ _]?)?([a-j])|(?:option|choice)[ _]?(\d)")
+_LISTS = "choices|options|endings|candidates|alternatives"
+_OPTIONS = re.compile(
+    rf"question\.choices|(?:answer[ _-]?)?(?:{_LISTS}|opts)|(?:candidate|possible)[ _-]?answers"
+)
+_NAMES_OPTIONS = re.compile(rf"{_LISTS}|opts|choice|(?:candidate|possible).?answers", re.IGNORECASE)
+_WRONG_OPTIONS = re.compile(r"(?:distractor|(?:incorrect|wrong)[ _-]?answer)s?[ _-]?\d?")
+_ONE_OPTION = re.compile(
+    r"(?:(option|choice|opt?|answer|ans|ending|candidate|alternative|sol)[ _-]?)?"
+    r"\(?([a-j]|(?(1)\d\d?|(?!)))[.)]?"
+)
+_FIGURE = re.compile(r"[-+\d.,/ e]*")
 # Beside a question, these may hold a part of it, or something that the model must not see.
 _PARTS_OF_A_QUESTION = ("context", "passage", "story", "premise", "instruction", "input")
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
@@ -158,15 +167,15 @@ def _usual_question(
     # Alpaca's `input` is what its `instruction` speaks of.
     detail = header.first(["input"]) if name.casefold() == "instruction" else None
     doubtful = [p for p in header.matching(*_PARTS_OF_A_QUESTION) if p not in (asked, detail)]
-    listed = header.first(_OPTIONS)
-    if listed and any(_is_unlisted(_at(row, listed)) for row in header.rows):
-        doubtful.append(listed)
+    listed, unread = _option_lists(header)
+    doubtful += unread
     if doubtful:
+        part = ".".join(doubtful[0])
         raise ValueError(
-            f"`{doubtful[0][0]}` may be a part of the question ({header.listing}). Say which you "
-            f"mean: {setting} '{{{doubtful[0][0]}}} {{{name}}}', or {setting} {name}."
+            f"`{part}` may be a part of the question ({header.listing}). Say which you "
+            f"mean: {setting} '{{{part}}} {{{name}}}', or {setting} {name}."
         )
-    options = _reader(listed, read_options) if listed else _option_columns(header, answer)
+    options = _reader(listed, read_options) if listed else _option_columns(header, name, answer)
 
     def question(row: Row) -> Any:
         if not isinstance(text := question_in(_at(row, asked)), str) or not text.strip():
@@ -178,28 +187,65 @@ def _usual_question(
     return question, options
 
 
-def _option_columns(header: _Header, answer: Path | None) -> Reader:
+def _option_lists(header: _Header) -> tuple[Path | None, list[Path]]:
+    """The column that lists the options, and the columns that may hold some too."""
+    listed, doubtful = None, []
+    for path in header.paths:
+        name = ".".join(path).casefold()
+        is_usual, is_wrong = _OPTIONS.fullmatch(name), _WRONG_OPTIONS.fullmatch(name)
+        if not (is_usual or is_wrong or _NAMES_OPTIONS.search(path[-1])):
+            continue
+        cells = [cell for row in header.rows if (cell := unpack_cell(_at(row, path)))]
+        if cells and is_usual and not listed and not any(map(_is_unlisted, cells)):
+            listed = path
+        elif cells and (is_usual or is_wrong or any(isinstance(c, list | dict) for c in cells)):
+            doubtful.append(path)
+    # Beside options that are shown, only a second usual list leaves a doubt.
+    return listed, [p for p in doubtful if not listed or _OPTIONS.fullmatch(".".join(p).casefold())]
+
+
+def _option_columns(header: _Header, asked: str, answer: Path | None) -> Reader:
     """Options that each have a column: A, B, C; option_a, option_b; choice1, choice2."""
-    found = ((_ONE_OPTION.fullmatch(".".join(path).casefold()), path) for path in header.paths)
-    columns = dict(sorted((match[1] or match[2], path) for match, path in found if match))
-    order = "".join(columns)
-    is_run = len(order) > 1 and order in (ascii_lowercase[: len(order)], *_digit_runs(len(order)))
-    if is_run and any(len(path[0]) == 1 for path in columns.values()):
-        # `a` and `b` may as well be a sum's operands.
-        answer = answer or header.first((*_OTHER_ANSWERS, *_CHOSEN))
-        chosen = {str(_at(row, answer or ())).strip().casefold() for row in header.rows}
-        is_run = chosen <= set(order)
-    if not is_run:
+    groups: dict[str, dict[str, Path]] = {}
+    for path in header.paths:
+        if found := _ONE_OPTION.fullmatch(".".join(path).casefold()):
+            groups.setdefault(found[1] or "", {})[found[2]] = path
+    runs = {prefix: _leading_run(group) for prefix, group in groups.items()}
+    prefix = max(runs, key=lambda prefix: len(runs[prefix]), default="")
+    if len(columns := runs.get(prefix, {})) < 2:
         return lambda _: None
-    return lambda row: read_options({key.upper(): _at(row, path) for key, path in columns.items()})
+
+    def options(row: Row) -> Options | None:
+        return read_options({key.upper(): _at(row, path) for key, path in columns.items()})
+
+    answer = answer or header.first((*_OTHER_ANSWERS, *_CHOSEN))
+    cells = [{k: str(number_as_text(_at(r, p))) for k, p in columns.items()} for r in header.rows]
+    chosen = [
+        str(number_as_text(_at(row, answer))).strip() if answer else "" for row in header.rows
+    ]
+    is_clear = prefix in ("option", "choice", "op", "opt") or any(map(is_label, chosen, cells))
+    is_text = not all(_FIGURE.fullmatch(cell) for row in cells for cell in row.values())
+    fits = 2 * sum(map(may_choose, chosen, cells)) > len(cells)
+    if is_clear or (is_text and fits):
+        return options
+    # `a` and `b` may as well be a sum's operands.
+    if prefix or fits or (len(columns) > 2 and (is_text or columns["a"] != ("a",))):
+        names = ", ".join(f"`{path[0]}`" for path in columns.values())
+        raise ValueError(
+            f"{names} may be the question's options. To show them, rename them `option_a`, "
+            f"`option_b` and so on; to leave them out, give {header.setting}.question {asked}."
+        )
+    return lambda _: None
 
 
-def _digit_runs(length: int) -> tuple[str, str]:
-    return "0123456789"[:length], "123456789"[:length]
+def _leading_run(columns: dict[str, Path]) -> dict[str, Path]:
+    """From a, 0 or 1 on, for a column `i` beside A to D is no option."""
+    keys = ascii_lowercase if "a" in columns else map(str, count(0 if "0" in columns else 1))
+    return {key: columns[key] for key in takewhile(columns.__contains__, keys)}
 
 
 def _is_unlisted(value: Any) -> bool:
-    return bool(value) and value != "[]" and read_options(value) is None
+    return read_options(value) is None
 
 
 def _listed_options(row: Row, path: Path) -> Options | None:

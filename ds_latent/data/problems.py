@@ -15,7 +15,7 @@ from ds_latent.data.columns import Layout, find_layout, has_question
 from ds_latent.data.decimals import with_decimal_points
 from ds_latent.data.solutions import ANSWER_MARK, read_solution, read_steps
 from ds_latent.data.sources import Source, read_tables
-from ds_latent.data.tables import LONGEST_ROW, Row, Table, from_data_set, from_objects
+from ds_latent.data.tables import LONGEST_ROW, Row, Table, from_memory
 
 _MOST_ANSWER_WORDS = 8
 
@@ -61,14 +61,14 @@ def problems_from_rows(
     name: str = "data",
     setting: str = "data.columns",
 ) -> list[Problem]:
-    """The problems in a list of dicts or a `datasets.Dataset`, as a file of them would give.
+    """The problems in a list of dicts, a `datasets.Dataset` or a DataFrame, as a file would give.
 
     `name` stands for the rows in messages.
     """
     if isinstance(rows, dict | str):
         kind = type(rows).__name__
         raise UserError(f"{name} should be a list of dicts or one data set's split, not a {kind}")
-    table = (from_data_set if hasattr(rows, "num_rows") else from_objects)(name, rows)
+    table = from_memory(name, rows)
     if not table.rows:
         raise UserError(f"{name} holds no problems")
     return _problems([table], need_steps, need_answer, columns or Columns(), setting)
@@ -138,7 +138,7 @@ def _answers(table: Table, layout: Layout, setting: str) -> Iterable[tuple[str |
             steps.append(solution.steps if solution else None)
             options.append(layout.options(row))
     with _blaming(table.name):
-        answers = label_answers(answers, options)
+        answers = label_answers(answers, options, setting)
         if table.delimiter and layout.answer_column:
             answers = with_decimal_points(answers, table.delimiter, as_typed)
     return zip(answers, steps, strict=True)

@@ -21,7 +21,18 @@ _STATED = re.compile(
     r"|<answer>\s*+([^\n]+?)\s*</answer>\Z",
     re.IGNORECASE | re.MULTILINE,
 )
-_IN_PASSING = re.compile(r"the (?:final |correct )?answer is ((?:\S+ ){0,2}\S+)\Z", re.IGNORECASE)
+# `as` and `so` may belong to an answer (3 times as many), but not after a number or a comma.
+_REASON = (
+    r"(?:(?<=\S)(?:[,;:.]| [-\N{EN DASH}\N{EM DASH}])? \(?because"
+    r"|(?:(?<=[\d$})%*])\.?|(?<=\b(?-i:[A-J]))|(?<=\S)[,;:]|(?<=\S) [-\N{EN DASH}\N{EM DASH}]) \(?"
+    r"(?:since|as(?! well)|so|which|given|hence|thus|therefore|that is|i\.e\.)"
+    r"|(?<=[a-z]) \(?since(?= .*(?:=|\b(?:is|are|was|has|have|it|we)\b))),? .+"
+    r"|(?<=\d) \([\d .,$]+[-+*/x][^()=]+=[^()]+\)\.?$"
+)
+_IN_PASSING = re.compile(
+    rf"the (?:final |correct )?answer is (?!not .* because)((?:\S+ ){{0,2}}\S+?)(?:{_REASON})?\Z",
+    re.IGNORECASE,
+)
 _AFTER_THINKING = re.compile(r"</think>\s*((?:\S+ ){0,2}\S+)\Z")
 _STEP_BREAK = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DMS][rst]\.)(?<!Mrs\.)(?<!^\d\.)\s++(?=[A-Z])"
@@ -55,6 +66,7 @@ def read_solution(text: str) -> Solution | None:
         answer, working = _plain(last[1]), text[: last.start()]
     elif mark:
         answer = as_text(rest, f"the answer after {_GSM8K_MARK}")
+        answer = _without_reason(answer) if re.match(r"[-$]*\d", answer) else answer
         answer = number[1] if (number := _NUMBER_THEN_PROSE.fullmatch(answer)) else answer
         return Solution(_without_thousands(answer), tuple(_GSM8K_STEP.findall(working)))
     else:
@@ -108,10 +120,15 @@ def _closing_brace(text: str, start: int) -> int | None:
 
 
 def _plain(answer: str) -> str:
-    """Up to the end of its sentence, without Markdown's stars."""
+    """Up to the end of its sentence, without its reason and Markdown's stars."""
     answer = _STEP_BREAK.split(answer)[0]
     answer = inner[1] if (inner := _IN_PASSING.search(answer)) else answer
-    return as_text(answer.removesuffix(".").strip("*").removesuffix("."), "the final answer")
+    answer = _without_reason(answer).removesuffix(".").strip("*").removesuffix(".")
+    return as_text(answer, "the final answer")
+
+
+def _without_reason(answer: str) -> str:
+    return re.split(_REASON, answer, maxsplit=1, flags=re.IGNORECASE)[0]
 
 
 def _without_thousands(answer: str) -> str:

@@ -18,6 +18,8 @@ from ds_latent.data.tables import Table, from_data_set
 
 Source = str | Path
 
+_METADATA = re.compile(r"meta(data)?|dataset_infos?|manifest|stats|statistics|schema|config", re.I)
+
 
 def read_tables(
     sources: Source | Sequence[Source], usual_split: str | None, has_question: HasQuestion
@@ -127,6 +129,16 @@ def _folder(
             every = sorted(path for path in Path(name).rglob("*") if format_of(path) in SUFFIXES)
             _refuse_held_out(name, [str(path.relative_to(name)) for path in every])
         _refuse_held_out(name, splits[choose_split(name, splits, usual_split)])
+    spec = split or choose_split(name, splits, usual_split)
+    skipped = _unsorted_files(name, splits, has_question)
+    if split:  # Whoever names a split means only the files that bear its name.
+        skipped = [file for file in skipped if any(key in split and key in file for key in splits)]
+    if skipped := [file for file in skipped if not (is_held_out(file) and usual_split == "train")]:
+        pattern = Path(name, "**" if "/" in skipped[0] else "", "*" + Path(skipped[0]).suffix)
+        raise UserError(
+            f"{name} holds {listing(skipped)}, which would be left out of its split {spec}. Name "
+            f"the files to read, or give a glob such as '{pattern}'."
+        )
 
     def read(key: str) -> list[Table]:
         tables = []
@@ -136,7 +148,39 @@ def _folder(
             tables.append(found[choose_split(str(path), found, key)])
         return [_filled(table, tables[0]) for table in tables]
 
-    return take(name, split or choose_split(name, splits, usual_split), splits, read)
+    return take(name, spec, splits, read)
+
+
+def _unsorted_files(
+    name: str, splits: dict[str, list[str]], has_question: HasQuestion
+) -> list[str]:
+    """The data files that are in no split, unless the folder's card chooses the files."""
+    card = Path(name, "README.md")
+    if card.is_file() and re.match(
+        rb"(?s)\W*---(?:(?!\n---).)*data_(files|dir)", card.read_bytes()
+    ):
+        return []
+
+    def is_data(path: Path) -> bool:
+        if (suffix := format_of(path)) not in (".json", ".txt"):
+            return suffix in (*SUFFIXES, ".zip", ".xlsx", ".xls", ".ods")
+        try:  # These are as often notes or settings.
+            tables = read_file(path, has_question, keep_unnamed=False).values()
+        except UserError:
+            return suffix == ".json" and b"{" in path.read_bytes()
+        return any(has_question(row) for table in tables for _, row in table.rows[:1])
+
+    taken = {file for files in splits.values() for file in files}
+    return [
+        str(file)
+        for file in sorted(
+            path.relative_to(name) for path in Path(name).rglob("*") if path.is_file()
+        )
+        if str(file) not in taken
+        and not any(part.startswith((".", "__")) for part in file.parts)
+        and not _METADATA.fullmatch(file.name.partition(".")[0])
+        and is_data(Path(name, file))
+    ]
 
 
 def _filled(table: Table, first: Table) -> Table:

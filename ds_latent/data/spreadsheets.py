@@ -15,11 +15,18 @@ HasQuestion = Callable[[Iterable[str]], bool]
 _MOST_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=([^\w\n"])"?[,;\t]*\n?', re.IGNORECASE)
+# Only these words, for `Total legs on a spider` is a question.
+_TALLIED = r"(points?|pts|scores?|marks?|rows|problems|questions|items|answers|count|sum|correct)"
 _TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?totals?( ?:? ?\(?\d+( (rows|problems|questions|items))?\)?)?", re.I
+    rf"((grand|sub|overall)[ -]?)?totals?(( number| no\.?)?( of)?( possible)? \(?{_TALLIED}\)?)?"
+    rf"( possible)?( ?:? ?\(?\d+( {_TALLIED})?\)?)?",
+    re.I,
 )
 _STATISTIC = re.compile(r"sum|average|mean|count|summe|gesamt|totale|totaal|итого|合计|合計", re.I)
-_FIGURE = re.compile(r"[-+$€£ ]*[\d.,' \xa0\u202f]*[%$€£]?|=[A-Za-z]+\(.*\)")
+_FIGURE = re.compile(
+    rf"[-+$€£ ]*[\d.,' \xa0\u202f]*([%$€£]|{_TALLIED})?|=[a-z]+\(.*\)|#?n/?a|nan|none|null|\W+",
+    re.I,
+)
 
 
 def read_csv(text: str, name: str, has_question: HasQuestion, keep_unnamed: bool) -> Table:
@@ -38,7 +45,10 @@ def read_csv(text: str, name: str, has_question: HasQuestion, keep_unnamed: bool
         raise UserError(f"{name} has two columns named `{repeated[0]}`")
     keys = [key or (f"Unnamed: {place}" if keep_unnamed else "") for place, key in enumerate(names)]
     rows = []
-    for line, cells in _without_summaries(records[1:]):
+    # Beside a `body`, `Total points` is a question.
+    asks_first = has_question(names[:1]) and not has_question(names[1:])
+    asks_first = asks_first and "body" not in map(str.casefold, names)
+    for line, cells in _without_summaries(records[1:], asks_first):
         if len(cells) != len(names):
             raise UserError(
                 f"{name}, line {line}: {len(cells)} cells, but the header {names!r:.200} has "
@@ -65,8 +75,13 @@ def _find_header(lines: list[str], has_question: HasQuestion) -> tuple[int, str]
     return -above, delimiter
 
 
-def _without_summaries(records: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
-    """Drops the rows that hold only a label such as Total, and figures."""
+def _without_summaries(
+    records: list[tuple[int, list[str]]], asks_first: bool
+) -> list[tuple[int, list[str]]]:
+    """Drops the rows that hold only a label such as Total, and figures.
+
+    A last row with a Total in place of its question is dropped whatever else it holds.
+    """
     filled = [list(filter(None, _stripped(cells))) for _, cells in records]
     labels = Counter(cells[0] for cells in filled)
 
@@ -76,7 +91,14 @@ def _without_summaries(records: list[tuple[int, list[str]]]) -> list[tuple[int, 
         is_label = _TOTAL.fullmatch(word) or (_STATISTIC.fullmatch(word) and labels[label] == 1)
         return bool(is_label) and all(map(_FIGURE.fullmatch, others))
 
-    return [record for record, cells in zip(records, filled, strict=True) if not is_summary(*cells)]
+    def asks_nothing(cells: list[str]) -> bool:
+        return asks_first and bool(_TOTAL.fullmatch(cells[0].strip().rstrip(": ")))
+
+    return [
+        record
+        for record, cells in zip(records, filled, strict=True)
+        if not (is_summary(*cells) or (record is records[-1] and asks_nothing(record[1])))
+    ]
 
 
 def _stripped(cells: list[str]) -> list[str]:

@@ -45,6 +45,33 @@ def from_objects(name: str, rows: Iterable[Any]) -> Table:
         raise UserError(f"{name}: cannot be read: {first_line(error)}") from None
 
 
+def from_memory(name: str, rows: Any) -> Table:
+    """Dicts, a `datasets.Dataset`, an Arrow table, or a DataFrame of pandas or Polars."""
+    if hasattr(rows, "with_format") and hasattr(rows, "num_rows"):
+        return from_data_set(name, rows)
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        return _from_pandas(name, rows)
+    rows = rows.to_arrow() if hasattr(rows, "to_arrow") else rows
+    return (from_arrow if hasattr(rows, "num_rows") else from_objects)(name, rows)
+
+
+def _from_pandas(name: str, frame: Any) -> Table:
+    if named := [key for key in frame.index.names if key is not None and key not in frame.columns]:
+        frame = frame.reset_index(named)
+    if repeated := list(frame.columns[frame.columns.duplicated()]):
+        raise UserError(f"{name} has two columns named `{repeated[0]}`")
+    columns = {}
+    for key, column in frame.items():
+        values = column.tolist()
+        if str(column.dtype).lower() == "float32":  # As in `from_arrow`.
+            values = [float(str(value)) for value in column.to_numpy("float32", na_value=0)]
+        columns[str(key)] = [
+            None if gap else v for v, gap in zip(values, column.isna(), strict=True)
+        ]
+    rows = zip(*columns.values(), strict=True)
+    return from_objects(name, (dict(zip(columns, row, strict=True)) for row in rows))
+
+
 def from_arrow(name: str, table: Any) -> Table:
     for place, field in enumerate(table.schema):
         if field.type == "float32":  # Through text, or 0.1 would become 0.10000000149.

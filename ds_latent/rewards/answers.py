@@ -12,6 +12,7 @@ _LATEX = re.compile(r"[\\^]")
 _FORMULA = re.compile(r"[+=(\[]|[a-z]\s*[-*/]|[-*/]\s*\d*[a-z]")
 _WORD = re.compile(r"[^\W\d]{3}")
 _ASSIGNMENT = re.compile(r"^\\?[A-Za-z]+ ?=")
+_VARIABLE = re.compile(r"(\\[a-z]+|[a-z])(_?\d|_[a-z]|_\{\w+\})? ?=([^=]*)")
 _LETTER = re.compile(r"(?:option |choice )?[(\[]? ?([a-z]) ?[)\]]?", re.IGNORECASE)
 # (B) before that option's text, if it names no second one.
 _OPTION = re.compile(r"\(?([A-J])\) (?!.*\b(?:[A-J]|or)\b)[\w$\\].*")
@@ -35,7 +36,9 @@ def compare_answers(gold: str, prediction: str | None) -> bool | None:
         return False
     if gold.casefold() == prediction.casefold():
         return True
-    if ours.unit and theirs.unit and ours.unit != theirs.unit:
+    if (ours.unit or ours.currency) and not ours.may_be_in_unit_of(theirs):
+        return False
+    if "=" in gold and _is_other_variable(gold, prediction):
         return False
     if ours.number and theirs.number:
         return ours.number.equals(theirs.number)
@@ -45,6 +48,15 @@ def compare_answers(gold: str, prediction: str | None) -> bool | None:
     if _is_same_choice(gold, prediction) or _is_same_choice(prediction, gold):
         return True
     return _is_same_list(ours.amount, theirs.amount) or _compare_formulas(ours, theirs)
+
+
+def _is_other_variable(gold: str, prediction: str) -> bool:
+    """As x=5 and y=5, but not y=2x and x=y/2."""
+    ours, theirs = (_VARIABLE.fullmatch(text.lower()) for text in (gold, prediction))
+    if not ours or not theirs:
+        return False
+    names = {found[1] + (found[2] or "").strip("_{}") for found in (ours, theirs)}
+    return len(names) > 1 and ours[1] not in re.findall(r"\\[a-z]+|[a-z]", theirs[3])
 
 
 def _is_same_choice(letter: str, answer: str) -> bool:

@@ -7,13 +7,13 @@ from fractions import Fraction
 UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMERAL = re.compile(
     rf"""(?:[a-z]\s*=\s*)?
-    (?P<sign>[-+]?)\s*(?:\\?[$€£]\s*)?(?P<inner_sign>-?)
+    (?P<sign>[-+]?)\s*(?:\\?[$€£¥₹]\s*)?(?P<inner_sign>-?)
     (?:(?P<whole>\d+)\s(?=\d+\s*/\s*\d+(?![.,\d]))|)
     (?P<top>[1-9]\d{{0,2}}(?:\s\d{{3}})+(?:\.\d+)?|{UNSIGNED})
     (?:(?:e|\s*(?:[x*]|\\times|\\cdot)\s*10\s*\^\s*(?P<brace>[{{(])?)
         (?P<exponent>[-+]?\d{{1,3}})(?(brace)[}})]))?
     (?:\s*/\s*(?P<bottom>{UNSIGNED}))?
-    \s*(?:(?P<percent>\\?%|(?<=\s)per\s?cent)|°|\^\{{?\\circ\}}?|[$€£])?""",
+    \s*(?:(?P<percent>\\?%|(?<=\s)per\s?cent)|°|\^\{{?\\circ\}}?|[$€£¥₹¢])?""",
     re.VERBOSE | re.IGNORECASE,
 )
 # A program prints a float with up to 17 digits, and its arithmetic spoils the last few.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ds_latent.rewards.numerals import Numeral, parse_numeral
+from ds_latent.rewards.units import CURRENCY_SIGNS, Unit, is_same_unit, read_currency, read_unit
 
 LONGEST = 200
 LATEX_TEXT = re.compile(r"\\(?:text|textbf|textrm|textit|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
@@ -19,6 +20,11 @@ _VARIABLES = re.compile(
     r"(?:[a-fi-kn-rt-zABDEIKO-RTUXYZ]|[xyz]+|a?bcd?|a[bcx]|mn|pq|[br]h|mgh|lwh?"
     r"|alpha|beta|gamma|theta|lambda|omega)(?:\^.*)?"
 )
+_BOUNDS = re.compile(
+    r"\b(?:at (?:the )?(?:very )?(?:most|least|best|worst|min)|max|maximum|minimum"
+    r"|perhaps|possibly|probably)\b",
+    re.IGNORECASE,
+)
 # After a number, these change or hedge it.
 _HEDGES = re.compile(
     r"\b(?:or|not|maybe|squared|cubed|factorial|pi|plus|minus|sqrt|sin|cos|tan|log|ln|[ei]$)\b",
@@ -31,6 +37,7 @@ _NUMBER_WORDS = re.compile(
         |(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty
     )(?:th)?s?
     |(?:third|quarter|fifth|eighth|ninth|twelfth|dozen)s?|half|halves|zero|and|to|is|are|was
+    |(?:lakh|crore)s?|bn|[mb]ln|(?:grand|gross|mil|thou)(?=$|\s(?:dollars|each|per|an?|in)\b)
     )\b""",
     re.VERBOSE | re.IGNORECASE,
 )
@@ -43,7 +50,19 @@ class Quantity:
     """The text without its unit."""
     number: Numeral | None
     """None where the amount is a formula or words."""
-    unit: str = ""
+    unit: Unit = ()
+    currency: str = ""
+
+    def may_be_in_unit_of(self, other: "Quantity") -> bool:
+        if self.currency != other.currency:
+            money, rest = (self, other) if self.currency else (other, self)
+            # `$5` may be `5 per hour`, but not `5 cents` or `5 hours`.
+            if rest.currency or (
+                rest.unit[:1] not in ((), ("/",), ("money",)) and rest.unit != money.unit
+            ):
+                return False
+        ours, theirs = (tuple(w for w in q.unit if w != q.currency) for q in (self, other))
+        return is_same_unit(ours, theirs)
 
 
 @lru_cache(maxsize=4096)
@@ -51,7 +70,7 @@ def parse_quantity(text: str) -> Quantity:
     if len(text) > LONGEST:
         return Quantity(without_typesetting(text), None)
     if number := parse_numeral(text):
-        return Quantity(text, number)
+        return Quantity(text, number, (), "" if text.isdecimal() else read_currency(text, ()))
     amount, unit = _typeset_unit(text) or ("", "")
     text = without_typesetting(text)
     if not unit and not parse_numeral(text):
@@ -59,7 +78,8 @@ def parse_quantity(text: str) -> Quantity:
     if unit.lower() in ("%", r"\%", "percent"):
         amount, unit = rf"{amount}\%", ""
     amount = without_typesetting(amount) or text
-    return Quantity(amount, parse_numeral(amount), _spelling(unit))
+    number, words = parse_numeral(amount), read_unit(unit)
+    return Quantity(amount, number, words, read_currency(amount if number else "", words))
 
 
 def without_typesetting(text: str) -> str:
@@ -81,8 +101,8 @@ def _bracketed_unit(text: str) -> tuple[str, str] | None:
     amount, unit = found[1], found[2].strip()
     is_label = _LONG_WORD.search(unit) and not re.search(r"[\\+=]|\b\d+\b(?<!\^\d)(?!-)", unit)
     if is_label and parse_numeral(amount) and not _VARIABLES.fullmatch(unit):
-        return None if _HEDGES.match(unit) else (amount, unit)
-    is_unit = unit in ("%", "$") or _is_unit_of(amount, unit)
+        return None if _HEDGES.match(unit) or _BOUNDS.search(unit) else (amount, unit)
+    is_unit = unit in ("%", *CURRENCY_SIGNS) or _is_unit_of(amount, unit)
     return (amount, unit) if is_unit and re.search(r"\d", amount) else None
 
 
@@ -108,15 +128,7 @@ def _is_unit_of(amount: str, unit: str) -> bool:
 
 def _is_words(unit: str) -> bool:
     words = unit.split()
-    if not 0 < len(words) <= _MOST_UNIT_WORDS or _HEDGES.search(unit) or _NUMBER_WORDS.search(unit):
+    is_changed = any(kind.search(unit) for kind in (_HEDGES, _BOUNDS, _NUMBER_WORDS))
+    if is_changed or not 0 < len(words) <= _MOST_UNIT_WORDS:
         return False
     return all(re.fullmatch(rf"[°/]?(?:[^\W\d_]|[.'/-]|{_POWER}|(?<=m)[23])*", w) for w in words)
-
-
-def _spelling(unit: str) -> str:
-    """One for all ways to write a unit: `sq cm` and `cm^{2}` are `cm2`."""
-    unit = re.sub(r"[{}^.°]|^degrees?\b", "", unit.lower()).strip().replace(" per ", "/")
-    unit = re.sub(r"^(?:square|sq) (\w+)", r"\g<1>2", unit)
-    unit = re.sub(r"^(?:cubic|cu) (\w+)", r"\g<1>3", unit)
-    # A plural is the same unit, but `ms` is not `m`.
-    return re.sub(r"(?<=\w\w)s(?![a-z])|\s", "", unit)

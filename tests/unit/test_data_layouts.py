@@ -62,6 +62,15 @@ def test_sample_files(case, columns, question, n_steps, answer):
         ("3+4=7\nFinal Answer: The final answer is $7$. I hope it is correct.", ("3+4=7",), "$7$"),
         ("<think>3+4=7</think>\n<answer>7</answer>", ("3+4=7",), "7"),
         ("<think>3+4=7</think>\n7", ("3+4=7",), "7"),
+        ("Add 2.\nThe answer is: 5 because 2+3=5.", ("Add 2.",), "5"),
+        ("Add 2. The answer is 5, since 2 and 3 make 5.", ("Add 2.",), "5"),
+        ("Add 2.\nAnswer: **5 cats** (because 2+3=5)", ("Add 2.",), "5 cats"),
+        ("Add 2.\nAnswer: 5 (2+3=5).", ("Add 2.",), "5"),
+        ("Add 2.\nAnswer: B as it is prime", ("Add 2.",), "B"),
+        ("Add 2.\nAnswer: 3 times as many", ("Add 2.",), "3 times as many"),
+        ("Add 2.\nAnswer: open since May", ("Add 2.",), "open since May"),
+        ("Add 2.\nAnswer: A as well as C", ("Add 2.",), "A as well as C"),
+        ("<<2+3=5>>\n#### 5, which is odd", ("<<2+3=5>>",), "5"),
         ("$\\boxed{7}$", None, "$\\boxed{7}$"),
         ("9 (apples)", None, "9 (apples)"),
     ],
@@ -115,6 +124,10 @@ def test_conversations(row):
         {"options": ["A)9", "B)11", "C)15"], "correct": "B"},
         {"options": "A ) 9 , B ) 11 , C ) 15", "correct": "b"},
         {"A": 9, "B": 11, "C": 15, "answer": "B"},
+        {"A": 9, "B": 11, "C": 15, "i": 0, "options": [], "answer": "(B)"},
+        {"answer_a": 9, "answer_b": 11, "answer_c": 15, "answer": "B"},
+        {"answer_choices": NUMBERS, "answer": 1},
+        {"candidates": NUMBERS, "answer": "11"},
         {"opa": "9", "opb": "11", "opc": "15", "cop": 1},
         {"question": SHOWN, "choices": NUMBERS, "answer": "B"},
         {
@@ -128,6 +141,18 @@ def test_conversations(row):
 )
 def test_multiple_choice(row):
     assert read({"question": "Prime?"} | row) == [(SHOWN, None, "B")]
+
+
+def test_lettered_columns_are_shown_or_refused():
+    row = {"question": "France?", "A": "Rome", "B": "Paris", "C": "Oslo"}
+    for answer in ("1", "Paris"):
+        assert read(row | {"answer": answer}) == [
+            ("France?\nA) Rome\nB) Paris\nC) Oslo", None, "B")
+        ]
+    stray = row | {"answer": "B"}, row | {"answer": "E"}
+    with pytest.raises(UserError, match="`E` of row 2 is none of its options"):
+        read(*stray)
+    assert read(*stray, question="question")[1] == ("France?", None, "E")
 
 
 def test_positions_are_read_one_way_for_the_whole_table():
@@ -148,6 +173,13 @@ def test_positions_are_read_one_way_for_the_whole_table():
         ({"question": "q", "answer": 1, "steps": "['a', 'b"}, "`steps` should be a list"),
         ({"question": "q", "choices": NUMBERS, "answer": "D"}, "`D` of row 1 is none of its"),
         ({"question": "q", "choices": [1, 2, 3], "answer": 2}, "texts or their positions"),
+        (
+            {"question": "q", "a": 9, "b": 11, "answer": 11},
+            "`a`, `b` may be the question's options",
+        ),
+        ({"question": "q", "A": 9, "B": 8, "C": 7, "answer": "E"}, "may be the question's options"),
+        ({"question": "q", "mc": {"choices": NUMBERS}, "answer": 1}, "`mc.choices` may be a part"),
+        ({"question": "q", "distractor1": "x", "answer": "y"}, "`distractor1` may be a part"),
         ({"messages": turns("user: a", "assistant: b", "user: c", "assistant: d")}, "one user"),
         ({"prompt": "[{'role': 'user', 'content': 'q", "answer": 1}, "messages cannot be read"),
     ],

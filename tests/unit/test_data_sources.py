@@ -10,6 +10,7 @@ from pathlib import Path
 
 import datasets
 import numpy
+import pandas
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -89,6 +90,24 @@ def test_a_test_file_is_trained_on_only_by_name(write, held_out, source):
     assert questions(named) == questions(f"{named}*") == [named]
 
 
+@pytest.mark.parametrize(
+    ("read", "skipped"),
+    [
+        ("train.jsonl", "extra.jsonl"),
+        ("train_problems.jsonl", "algebra.jsonl"),
+        ("train.jsonl", "more/a.json"),
+    ],
+)
+def test_a_folders_file_is_not_skipped_in_silence(write, read, skipped):
+    write(f"set/{read}"), write("set/test.jsonl"), write("set/gsmDev.jsonl")
+    write("set/README.md", "Sums"), write("set/notes.txt", "Sums"), write("set/about.json", "{}")
+    assert questions("set") == [f"set/{read}"]
+    write(f"set/{skipped}")
+    with pytest.raises(UserError, match=f"holds {skipped}, which would be left out.* glob"):
+        questions("set")
+    assert questions("set:train") == [f"set/{read}"]
+
+
 def test_saved_data_sets_are_read_without_their_caches():
     saved = CASES / "06-saved-dict-with-cache"
     assert questions(saved) == questions(saved / "train") == ["0+3", "1+3", "2+3"]
@@ -156,12 +175,20 @@ def test_a_wrappers_keys_are_its_splits(write):
         "sep=;\r\nquestion;answer\r\n3+4;7\r\n1+1;2",
         "\ufeffsep=:\nSums\nquestion:answer\n3+4:7\n1+1:2",
         "question,answer\n3+4,7\nSubtotal,7\n1+1,2\nTOTAL:,9\nAverage,4.5",
+        "question,answer\n3+4,7\n1+1,2\nTotal points,2",
+        "question,answer\n3+4,7\n1+1,2\nTotal:,2 points",
+        "question,answer,note\n3+4,7,\n1+1,2,\nTotal,2,n/a\nTotal score,9,well done",
         "id,question,answer\n1,3+4,7\n2,1+1,2\nGrand total,,9\nTotal (2 rows)",
         "kind,question,answer\nsum,3+4,7\nkind,question,answer\ntotal,1+1,2",
     ],
 )
 def test_what_surrounds_a_table_is_no_problem(write, text):
     assert pairs(write("a.csv", text)) == [("3+4", "7"), ("1+1", "2")]
+
+
+@pytest.mark.parametrize("asked", ["Total of 3 and 5", "Total legs on a spider", "Total points?"])
+def test_a_question_may_start_with_total(write, asked):
+    assert pairs(write("a.csv", f"question,answer\nq,1\n{asked},8"))[1:] == [(asked, "8")]
 
 
 def test_lines_count_from_the_top_and_an_operation_is_no_total(write):
@@ -200,6 +227,16 @@ def test_rows_in_memory_read_like_a_file(write):
     found += [problems_from_rows(data), problems_from_rows(arrays)]
     assert {fingerprint(problems) for problems in found} == {SAME}
     assert [problem.columns for problem in found[-1]] == [{"level": 1}, {"level": 2}]
+
+
+def test_a_data_frame_reads_like_its_rows():
+    frame = pandas.DataFrame(ROWS)
+    for rows in (frame, frame.set_index("question"), pyarrow.Table.from_pylist(ROWS)):
+        assert fingerprint(problems_from_rows(rows)) == SAME
+    frame["answer"] = numpy.array([0.1, numpy.nan], "float32")
+    assert [p.answer for p in problems_from_rows(frame, need_answer=False)] == ["0.1", None]
+    with pytest.raises(UserError, match="two columns named `answer`"):
+        problems_from_rows(frame.rename(columns={"level": "answer"}))
 
 
 def test_a_data_sets_column_of_mixed_types_keeps_its_values():
