@@ -1,6 +1,8 @@
 """All that a new idea is built from. docs/extending.md says how each is used."""
 
+from ds_latent.config.schema import Config
 from ds_latent.data.problems import Problem
+from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.grpo.method import Grpo
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.method import Sft
@@ -9,17 +11,20 @@ from ds_latent.model.generation import Generation
 from ds_latent.model.latents import Gaussian, GaussianHead, HiddenState
 from ds_latent.model.noise import noise_key
 from ds_latent.model.parts import Distribution, Latent, Loop, StopRule
+from ds_latent.model.spec import ModelSpec
 from ds_latent.model.stop_rules import FixedCount, StopHead
 from ds_latent.model.thinking import Thinking
 from ds_latent.model.trajectory import Trajectory
 from ds_latent.trainer.callbacks import Callback, State
 from ds_latent.trainer.learner import Learner
 from ds_latent.trainer.method import Method, Outcome, Step
+from ds_latent.trainer.schedules import Plan
 from ds_latent.trainer.terms import Batch, Example, LossTerm
 
 __all__ = [
     "Batch",
     "Callback",
+    "Config",
     "Distribution",
     "Example",
     "ExplainerLoss",
@@ -34,7 +39,9 @@ __all__ = [
     "Loop",
     "LossTerm",
     "Method",
+    "ModelSpec",
     "Outcome",
+    "Plan",
     "PriorLoss",
     "Problem",
     "Request",
@@ -46,6 +53,7 @@ __all__ = [
     "StopRule",
     "TextLoss",
     "Thinking",
+    "TrainingData",
     "Trajectory",
     "noise_key",
 ]

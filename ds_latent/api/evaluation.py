@@ -117,7 +117,7 @@ def _loaders(
     """Each model's name, and a function that loads it, so that one is in memory at a time."""
     with progress.working("Loading torch and transformers"):
         from ds_latent.model.io.folder import fetch, read_settings
-        from ds_latent.model.parts import require_parts
+        from ds_latent.model.part_records import require_parts
         from ds_latent.model.reasoner import LatentReasoner
 
     def load(model: "Model", own: Iterable[Any]) -> LatentReasoner:

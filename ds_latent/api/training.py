@@ -3,6 +3,7 @@
 torch and transformers are imported late, so that bad settings and data are refused at once.
 """
 
+import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -73,10 +74,9 @@ def train(
 
     job = make_job(method, settings, data, val, rewards, matcher, callbacks, parts)
     result = _on_ranks(job, work)
-    if not result.model and result.stopped_by == "SIGINT":
-        raise KeyboardInterrupt
-    if not result.model and result.stopped_by in ("SIGTERM", "SIGUSR1", "SIGHUP"):
-        raise Interrupted(f"stopped at step {result.step} by {result.stopped_by}, and saved")
+    if not result.model and result.stopped_by in signal.Signals.__members__:
+        kind = KeyboardInterrupt if result.stopped_by == signal.SIGINT.name else Interrupted
+        raise kind(f"stopped at step {result.step} by {result.stopped_by}, and saved")
     return result
 
 
@@ -129,18 +129,21 @@ def _on_ranks(job: Job, work: Callable[["World", "Inputs", Console, StopRequest]
     stop = StopRequest(job.config.run.max_minutes)
     with stop.listening(), _borrowed_process() as console:
         with progress.working(_LOADING):
+            import torch
+
             from ds_latent.distributed.world import joined
 
         # For the waits between the tasks that have names of their own.
         running = progress.working("Running", routine=True)
-        with running, joined(job.config.engine.start_seconds) as world:
+        with running, torch.enable_grad(), joined(job.config.engine.start_seconds) as world:
             console.speaks = world.is_first
             try:
                 data = world.each(lambda: _read_data(job))
                 return work(world, world.each(lambda: _inputs(job, data)), console, stop)
             except Exception as error:
                 console.record(f"error: {describe_error(error)}")
-                if isinstance(error, SharedError) or not isinstance(error, UserError | OSError):
+                is_shared = isinstance(error, SharedError) or error is world.shared_error
+                if is_shared or not isinstance(error, UserError | OSError):
                     raise
                 rank = f"rank {world.rank}: " if world.rank else ""
                 raise RankError(rank + describe_error(error)) from error

@@ -16,6 +16,7 @@ from ds_latent.common.errors import EXIT_INTERRUPTED, Interrupted, UserError
 from ds_latent.config.loading import Layer, load_config, load_eval_sets, parse_override
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, Command
 from ds_latent.distributed.signals import stop_signals
+from ds_latent.runs.outputs import claim_model_folder
 
 
 def train(arguments: Namespace) -> int:
@@ -86,7 +87,7 @@ def generate(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    out = _unused(arguments.out)
+    out = claim_model_folder(arguments.out)
     with _progress(), progress.working(f"Reading {arguments.source}", routine=True):
         from ds_latent.runs.export import export_checkpoint, find_checkpoint
 
@@ -97,7 +98,7 @@ def export(arguments: Namespace) -> int:
 
 
 def import_(arguments: Namespace) -> int:
-    out, a = _unused(arguments.out), arguments
+    out, a = claim_model_folder(arguments.out), arguments
     with _progress(), progress.working(f"Importing {a.file}", routine=True):
         from ds_latent.model.io.published import import_published
 
@@ -131,12 +132,6 @@ def demo(arguments: Namespace) -> int:
 
 def _progress() -> AbstractContextManager[None]:
     return progress.reporting(partial(print, file=sys.stderr, flush=True))
-
-
-def _unused(out: Path) -> Path:
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} exists already; choose a new or empty folder")
-    return out
 
 
 def _settings(arguments: Namespace) -> tuple[Command, list[Layer]]:

@@ -16,8 +16,10 @@ import sysconfig
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from ds_latent.common.user_code import Given, module_at
 
 _INSTALLED = [
     Path(folder).resolve()
@@ -28,8 +30,15 @@ _NOT_CODE = ("__doc__", "__firstlineno__", "__slotnames__")
 _CONSTANTS = bool | int | float | str | bytes | None
 
 
+def named_digest(name: str) -> str:
+    """Of what `file.py:name`, `module:name` or a `Given` stands for."""
+    if isinstance(name, Given):
+        return code_digest(name.target)
+    return code_digest(module_at(name.rpartition(":")[0]))
+
+
 def code_digest(target: Any) -> str:
-    """Of a function, a class or an object's class."""
+    """Of a module, a function, a class or an object."""
     facts = "\n".join(_Walk().value(target))
     return hashlib.sha256(facts.encode(errors="replace")).hexdigest()[:16]
 
@@ -39,7 +48,7 @@ class _Walk:
         self._visited: set[object] = set()
 
     def value(self, value: Any) -> Iterator[str]:
-        """Lists, dicts and attributes hold a function's state, which changes as it runs."""
+        """Lists and dicts hold a function's state, which changes as it runs."""
         if isinstance(value, _CONSTANTS):
             yield repr(value)
         elif isinstance(value, tuple):
@@ -52,16 +61,19 @@ class _Walk:
         elif isinstance(value, staticmethod | classmethod | property):
             yield from self.value(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, ModuleType):
-            yield from self._file(_user_file(value))
+            yield from self._file(file) if (file := _user_file(value)) else [value.__name__]
+        elif isinstance(value, BuiltinFunctionType):
+            yield value.__name__
         elif not isinstance(value, FunctionType | type):
             yield from self.value((type(value), inspect.getattr_static(value, "__wrapped__", 0)))
+            yield from self._attributes(value)
         elif self._is_new(value):
             yield from self._definition(value)
 
     def _definition(self, found: FunctionType | type) -> Iterator[str]:
         module = sys.modules.get(found.__module__)
         if found.__module__ != "__main__" and getattr(module, "__file__", None):
-            yield from self._file(file := _user_file(module))
+            yield from self._file(file) if (file := _user_file(module)) else [found.__qualname__]
             if file and isinstance(found, FunctionType):
                 yield from self._closure(found)
         elif isinstance(found, type):
@@ -69,6 +81,22 @@ class _Walk:
             yield from self.value((*found.__bases__, *members))
         else:
             yield from self._function(found)
+
+    def _attributes(self, instance: Any) -> Iterator[str]:
+        """Of an object of the user's own class: the constants that only its constructor sets."""
+        kind = type(instance)
+        if kind.__module__ != "__main__" and not _user_file(sys.modules.get(kind.__module__)):
+            return
+        methods = (
+            m
+            for name, m in inspect.getmembers_static(kind, inspect.isfunction)
+            if name != "__init__"
+        )
+        steps = (step for method in methods for step in _instructions(method.__code__))
+        changed = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+        for name, value in getattr(instance, "__dict__", {}).items():
+            if name not in changed and isinstance(value, _CONSTANTS | tuple | FunctionType):
+                yield from self.value((name, value))
 
     def _function(self, function: FunctionType) -> Iterator[str]:
         steps = list(_instructions(function.__code__))

@@ -28,18 +28,22 @@ def library_defaults() -> dict[str, str]:
 
 @contextmanager
 def variables(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set environment variables, or unset them with None, for the time being."""
+    """Set environment variables, or unset them with None, for the time being.
 
-    def apply(wanted: Mapping[str, str | None]) -> None:
-        for name, value in wanted.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    Those that libraries set meanwhile are put back too.
+    """
 
-    before = {name: os.environ.get(name) for name in values}
-    apply(values)
+    def become(wanted: Mapping[str, str | None]) -> None:
+        for name in os.environ.keys() | wanted.keys():
+            if (value := wanted.get(name)) != os.environ.get(name):
+                os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+    before = dict(os.environ)
+    become({**before, **values})
     try:
         yield
     finally:
-        apply(before)
+        become(before)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Users' functions and classes: given as objects, or named `file.py:name` or `module:name`."""
 
 import asyncio
+import atexit
 import importlib
 import importlib.util
 import inspect
@@ -19,6 +20,8 @@ from ds_latent.common.errors import UserError
 
 _added_folders: list[str] = []
 _files: dict[Path, ModuleType] = {}
+_loaded: list[ModuleType] = []
+"""Kept until the exit: a file that is collected in a cycle can lose its buffer."""
 
 
 class Given(str):
@@ -51,7 +54,7 @@ def load(name: str, role: str) -> Any:
     if location == "__main__":
         raise UserError(f"{role} {name} was given in Python; give it again, or name its file")
     try:
-        return getattr(_import(location), attribute)
+        return getattr(module_at(location), attribute)
     except (Exception, SystemExit) as cause:
         reason = f"{type(cause).__name__}: {cause}"
         raise UserError(f"{role} {name} cannot be loaded: {reason}") from cause
@@ -93,18 +96,22 @@ def temporary_imports() -> Iterator[None]:
         folders = {file.parent for file in _files.keys() - files}
         for name in sys.modules.keys() - modules if folders else ():
             if (file := vars(sys.modules[name]).get("__file__")) and Path(file).parent in folders:
-                del sys.modules[name]
+                _loaded.append(sys.modules.pop(name))
         for file in _files.keys() - files:
             del _files[file]
         sys.path[:] = [entry for entry in sys.path if entry not in _added_folders[n_folders:]]
         del _added_folders[n_folders:]
 
 
-def _import(location: str) -> ModuleType:
+def module_at(location: str) -> ModuleType:
+    """A file or a module, by the part of a name before the colon."""
+    _release_at_exit()
     if not location.endswith(".py"):
         # `python -m` looks in the working folder and the `ds-latent` script does not.
         _look_in(Path.cwd())
-        return importlib.import_module(location)
+        if location not in sys.modules:
+            _loaded.append(importlib.import_module(location))
+        return sys.modules[location]
     if (file := Path(location).resolve()) not in _files:
         # As for a script: the file may import its neighbours.
         _look_in(file.parent)
@@ -130,6 +137,18 @@ def _look_in(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
         _added_folders.append(str(folder))
+
+
+@cache
+def _release_at_exit() -> None:
+    """Whatever users' modules hold open then closes itself, after their own exit handlers."""
+
+    def release() -> None:
+        for module in _loaded:
+            for name in [name for name in reversed(vars(module)) if not name.startswith("__")]:
+                del vars(module)[name]
+
+    atexit.register(release)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

@@ -3,13 +3,14 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from ds_latent.common.errors import UserError
 from ds_latent.data.problems import Problem, fingerprint
-from ds_latent.data.seen import gist, hashes
+from ds_latent.data.seen import hashes, union
 
 
 class Cut(NamedTuple):
@@ -53,14 +54,23 @@ def hold_out(problems: list[Problem], cut: Cut) -> Splits:
 def seen_by_old_model(
     hold_outs: Mapping[str, str], problems: Sequence[Problem]
 ) -> np.ndarray | None:
-    """Format 2 recorded only how each data set was cut, which helps if this is one of them."""
-    if not hold_outs or not (words := hold_outs.get(fingerprint(problems))):
-        return None
-    val_share, rl_share, seed = re.findall(r" (\d[^,]*)", words)
-    splits = hold_out(list(problems), Cut(float(val_share), float(rl_share), int(seed), True))
-    return hashes(splits.sft + splits.rl)
+    """Format 2 recorded only each data set's fingerprint and cut.
+
+    That helps if one of the files among `problems` is such a set, or begins with one.
+    """
+    files = [problem.origin.rpartition(",")[0] for problem in problems] if hold_outs else []
+    starts = [row for row, file in enumerate(files) if row == 0 or file != files[row - 1]]
+    seen = []
+    for (recorded, words), start in product(hold_outs.items(), starts):
+        rows = list(problems[start : start + int(recorded.split()[0])])
+        if fingerprint(rows) == recorded:
+            val_share, rl_share, seed = re.findall(r" (\d[^,]*)", words)
+            splits = hold_out(rows, Cut(float(val_share), float(rl_share), int(seed), True))
+            seen.append(hashes(splits.sft + splits.rl))
+    return union(*seen)
 
 
 def _place(problem: Problem, seed: int) -> int:
-    """Evenly spread below 2**256."""
-    return int.from_bytes(hashlib.sha256(f"{seed},{gist(problem)}".encode()).digest())
+    """Evenly spread below 2**256. Stored runs depend on it, so it must never change."""
+    gist = " ".join(problem.question.casefold().split())
+    return int.from_bytes(hashlib.sha256(f"{seed},{gist}".encode()).digest())

@@ -1,6 +1,7 @@
 """Which questions a model was trained on, kept as 64-bit hashes."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,17 +13,13 @@ from ds_latent.common.errors import UserError
 from ds_latent.data.problems import Problem
 
 SEEN = "seen.safetensors"
-
-
-def gist(problem: Problem) -> str:
-    """Copies of a question have one gist, whatever their case, spacing and other columns."""
-    return " ".join(problem.question.casefold().split())
+_PIECE = re.compile(r"\w+|\S")
 
 
 def hashes(problems: Iterable[Problem]) -> np.ndarray:
-    """int64 [problems]"""
-    digests = (hashlib.sha256(gist(problem).encode()).digest()[:8] for problem in problems)
-    return np.frombuffer(b"".join(digests), "<i8")
+    """int64 [problems]. Copies of a question have one, whatever their case and spacing."""
+    gists = (" ".join(_PIECE.findall(problem.question.casefold())) for problem in problems)
+    return np.frombuffer(b"".join(hashlib.sha256(g.encode()).digest()[:8] for g in gists), "<i8")
 
 
 def union(*known: np.ndarray | None) -> np.ndarray | None:

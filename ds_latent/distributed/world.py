@@ -27,6 +27,10 @@ _PATIENCE = timedelta(hours=2)
 _meetings = count()
 
 
+class _AlreadyShared(SharedError):
+    """The other ranks have left `each` with it."""
+
+
 @contextmanager
 def joined(start_seconds: float) -> Iterator["World"]:
     """The world that this process is in, or else its launcher's, for the time being."""
@@ -122,18 +126,21 @@ class World:
         """Overwrite a tensor on this rank's device with rank 0's."""
         dist.broadcast(tensor, 0)
 
-    def each(self, action: Callable[[], T]) -> T:
+    def each(self, action: Callable[[], T], is_users: bool = False) -> T:
         """Run `action` on every rank. If it fails on any, all raise.
 
-        An exception of the user's own code stays itself on the rank that it struck.
+        A `UserError`, or an `OSError` of our own code, becomes a `SharedError`. Any other exception
+        stays itself on the rank that it struck.
         """
         result, failure, complaint = None, None, None
         try:
             result = action()
+        except _AlreadyShared:
+            raise
         except Exception as error:
             failure, complaint = error, describe_error(error)
         complaints = self.gather(complaint)
-        if failure and not isinstance(failure, UserError | OSError):
+        if failure and not isinstance(failure, UserError if is_users else UserError | OSError):
             self.shared_error = failure
             raise failure
         for rank, found in enumerate(complaints):
@@ -141,6 +148,11 @@ class World:
                 where = f"rank {rank} on {self.hosts[rank]}: " if rank else ""
                 raise SharedError(where + found) from (failure and (failure.__cause__ or failure))
         return result  # type: ignore[return-value]
+
+    def require_all(self, complaint: str) -> None:
+        """Inside `each`: raise on all ranks, instead of hanging, unless all get here."""
+        if any(found != complaint for found in self.gather(complaint)):
+            raise _AlreadyShared(complaint)
 
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone. Every rank gets its result, or its error."""

@@ -31,8 +31,7 @@ class Suite:
 
     def answer(self, reasoner: "LatentReasoner", model: str) -> list[Row]:
         """A row for each problem and sample, which names the reasoner as `model`."""
-        spec = reasoner.spec
-        spec = spec if self.max_thoughts is None else spec.at_stage(self.max_thoughts)
+        spec = reasoner.spec.with_budget(self.max_thoughts)
         every = [problem for problems in self.sets.values() for problem in problems]
         spec.check_questions([p.origin for p in every], [p.question for p in every])
         rows = []
@@ -42,7 +41,9 @@ class Suite:
             with working("Grading the answers"):
                 graded = grade_rows(problems, said, self.grader)
             known = union(spec.seen, seen_by_old_model(spec.settings.hold_outs, problems))
-            seen = [None] * len(problems) if known is None else are_seen(problems, known)
+            is_whole = spec.settings.knows_all_seen
+            found = [False] * len(problems) if known is None else are_seen(problems, known)
+            seen = [is_seen or (False if is_whole else None) for is_seen in found]
             for number, row in enumerate(graded):
                 place = number // self.samples
                 row = {"model": model, "set": name, **row, "seen": seen[place]}
@@ -64,7 +65,9 @@ class Suite:
 
     def _summary(self, rows: Sequence[Row]) -> Row:
         seen = [row["seen"] for row in rows if row["sample"] == 0]
-        summary = summarise(rows) | {"seen": None if None in seen else sum(seen)}
+        # A model from before format 3 may have seen more than it has on record.
+        known = None if set(seen) == {None} else seen.count(True)
+        summary = summarise(rows) | {"seen": known, "seen_unknown": seen.count(None)}
         return summary | (self._sampled(rows) if self.samples > 1 else {})
 
     def _sampled(self, rows: Sequence[Row]) -> Row:
@@ -96,7 +99,7 @@ def _mean(summaries: list[Row]) -> Row:
     merged: Row = {}
     for key in summaries[0]:
         values = [summary[key] for summary in summaries if summary[key] is not None]
-        if key in ("count", "seen", "timed_out", "better", "worse"):
+        if key in ("count", "seen", "seen_unknown", "timed_out", "better", "worse"):
             merged[key] = sum(values) if values else None
         elif key.endswith("_interval"):
             centres = [summary[key.removesuffix("_interval")] for summary in summaries]

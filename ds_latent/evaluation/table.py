@@ -20,7 +20,7 @@ def _cells(name: str, summary: Row) -> dict[str, str]:
     return {
         "set": name,
         "problems": str(summary["count"]),
-        "seen in training": "" if summary["seen"] is None else str(summary["seen"]),
+        "seen in training": _seen(summary),
         "accuracy": _percent(summary["accuracy"]),
         "95% interval": f"{100 * low:.1f} to {100 * high:.1f}",
         **{key: _percent(summary[key]) for key in sampled},
@@ -37,13 +37,19 @@ def _rival_cells(name: str, against: Row) -> dict[str, str]:
     return {
         "set": name,
         "the other model": _percent(against["accuracy"]),
-        "seen in its training": str(against["seen"] or ""),
+        "seen in its training": _seen(against),
         "our lead in points": f"{100 * against['difference']:+.1f}",
         "95% interval": f"{100 * low:+.1f} to {100 * high:+.1f}",
         "better on": str(against["better"]),
         "worse on": str(against["worse"]),
         "p": "" if against["p_value"] is None else f"{against['p_value']:.2g}",
     }
+
+
+def _seen(summary: Row) -> str:
+    if summary["seen"] is None:
+        return "unknown"
+    return "at least " * bool(summary["seen_unknown"]) + str(summary["seen"])
 
 
 def _percent(share: float | None) -> str:

@@ -1,17 +1,16 @@
 """Parts: the pieces of a method that one file can replace. Three of them belong to the model."""
 
+import ast
 import copy
 import inspect
 import json
 import sys
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
 from torch import Tensor, nn
 
 from ds_latent.common.errors import UserError
-from ds_latent.common.user_code import load, own_name
 from ds_latent.model.settings import PartRecord
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ class Part(nn.Module):
         """Create the weights that depend on the policy's width. Seeded by run.seed."""
 
     def options(self) -> dict[str, Any]:
-        """As JSON data. What JSON cannot hold is recorded by its type alone."""
+        """As JSON data. What JSON cannot hold is recorded by its name or type alone."""
         arguments, keywords = vars(self)["_arguments"]
         signature = inspect.signature(type(self).__init__)
         bound = signature.bind(self, *arguments, **keywords)
@@ -53,15 +52,15 @@ class Part(nn.Module):
             for name, value in list(bound.arguments.items())[1:]
             if signature.parameters[name].kind is not inspect.Parameter.VAR_KEYWORD
         }
-        return json.loads(json.dumps(named | keywords, default=lambda v: f"<{type(v).__name__}>"))
+        return as_json(named | keywords)
 
     def record(self) -> PartRecord:
-        kind = type(self)
-        if kind.__module__.startswith("ds_latent."):
-            return PartRecord(kind.__name__, self.options())
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        source = Path(file).name if file else kind.__module__
-        return PartRecord(f"{source}:{kind.__name__}", self.options())
+        kind, name = type(self), type(self).__name__
+        if not kind.__module__.startswith("ds_latent."):
+            file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+            name = f"{Path(file).name if file else kind.__module__}:{name}"
+        own = {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "training"}
+        return PartRecord(name, self.options(), {k: _as_text(v) for k, v in own.items()})
 
     def built(self, width: int) -> Self:
         """A copy with its weights, so that the user's own object stays as it is."""
@@ -74,13 +73,47 @@ P = TypeVar("P", bound=Part)
 def build_part(part: P, width: int) -> P:
     """In place."""
     part.build(width)
-    # DeepSpeed's checkpoints leave frozen parameters out, and keep buffers.
     for module in part.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            raise UserError(
+                f"{type(part).__name__} has a batch norm, whose result would depend on how rows "
+                "are spread over ranks and micro-batches. Use a LayerNorm."
+            )
+        # DeepSpeed's checkpoints leave frozen parameters out, and keep buffers.
         for name, weight in list(module.named_parameters(recurse=False)):
             if not weight.requires_grad:
                 delattr(module, name)
                 module.register_buffer(name, weight.data)
+                vars(module).setdefault("_frozen", set()).add(name)
     return part
+
+
+def changing_buffers(part: nn.Module) -> list[Tensor]:
+    """Without the frozen parameters that `build_part` turned into buffers."""
+    return [
+        buffer
+        for module in part.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in vars(module).get("_frozen", ())
+    ]
+
+
+def as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=_label, skipkeys=True))
+
+
+def _as_text(value: Any) -> str:
+    """The same in every process, which a repr with an address is not."""
+    try:
+        text = repr(value)
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return _label(value)
+    return repr(sorted(value, key=repr)) if isinstance(value, set) else text
+
+
+def _label(value: Any) -> str:
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
 class Distribution(Protocol):
@@ -129,61 +162,3 @@ class Loop(Part):
         """All latents up to the thought limit, [rows, slots, width]. The stop rule then decides
         how many of them are fed."""
         raise NotImplementedError
-
-
-def make_part(name: str, options: Mapping[str, Any], role: str) -> Any:
-    """The object of that name, or an instance of the class of that name."""
-    if not isinstance(found := load(name, role), type):
-        return found
-    try:
-        inspect.signature(found.__init__).bind(None, **options)  # type: ignore[misc]
-    except TypeError as error:
-        raise UserError(f"{role} {name} does not take its options: {error}") from None
-    return found(**options)
-
-
-def require_parts(
-    model: object,
-    recorded: Mapping[str, PartRecord],
-    given: Iterable[Any],
-    others_may_use: bool = False,
-) -> dict[str, Part]:
-    """The parts that a model was trained with, by kind, from what the user gave.
-
-    A class or a name is made with the recorded options. One that it lacks is refused,
-    unless other models may use it.
-    """
-    offered = [load(item, "the part") if isinstance(item, str) else item for item in given]
-    by_name = {(p if isinstance(p, type) else type(p)).__name__: p for p in offered}
-    parts = {}
-    for kind, record in recorded.items():
-        part = by_name.pop(own_name(record.name), None)
-        if kind not in MODEL_KINDS:
-            continue
-        if (part := part or built_in_part(record.name)) is None:
-            raise missing_part(model, kind, record, "--part (`parts=[...]` in Python)")
-        part = part(**record.options) if isinstance(part, type) else part
-        if getattr(part, "kind", None) != kind or part.options() != record.options:
-            raise UserError(f"{model} was trained with the {_describe(kind, record)}, not this one")
-        parts[kind] = part
-    if by_name and not others_may_use:
-        raise UserError(f"{model} was trained with no part named {min(by_name)}; leave it out")
-    return parts
-
-
-def missing_part(model: object, kind: str, record: PartRecord, setting: str) -> UserError:
-    return UserError(
-        f"{model} needs the {_describe(kind, record)}, and a model folder never imports code by "
-        f"itself. Give it with {setting}."
-    )
-
-
-def _describe(kind: str, record: PartRecord) -> str:
-    options = ", ".join(f"{name}={value!r}" for name, value in record.options.items())
-    return f"{kind.replace('_', ' ')} {record.name}" + f" ({options})" * bool(options)
-
-
-def built_in_part(name: str) -> type[Part] | None:
-    kinds: list[Any] = [*Latent.__subclasses__(), *StopRule.__subclasses__()]
-    ours = (kind for kind in kinds if kind.__module__.startswith("ds_latent."))
-    return next((kind for kind in ours if kind.__name__ == name), None)

@@ -25,6 +25,10 @@ class Policy(nn.Module):
         self.loop = spec.parts["loop"].built(self.width) if "loop" in spec.parts else None
         tune_linear_layers(self.latent_head)
 
+    @property
+    def parts(self) -> list[nn.Module]:
+        return [part for part in self.children() if part is not self.lm]
+
     def embed(self, tokens: Tensor) -> Tensor:
         return embed(self.lm, tokens)
 

@@ -50,7 +50,7 @@ class LatentReasoner(nn.Module):
         `parts` are your own latent, stop rule or loop, if it was trained with any: objects,
         classes, or `file.py:Name`.
         """
-        with progress.working(f"Loading {folder}", routine=True):
+        with progress.working(f"Loading {folder}", routine=True), torch.random.fork_rng([]):
             folder = model_folder.fetch(Path(folder))
             spec = model_folder.read_spec(folder).with_recorded_parts(folder, parts)
             policy = model_folder.read_policy(folder, spec)
@@ -105,7 +105,7 @@ class LatentReasoner(nn.Module):
     ) -> list[float]:
         """For each question: the log-probability of writing `### answer` and ending, after the
         thoughts that `generate` has with the same arguments."""
-        answers = [answers] if isinstance(answers, str) else list(answers)
+        answers = [answers] if isinstance(answers, str | int | float) else list(answers)
         spec, requests = make_requests(
             self.spec, self.policy.width, questions, 0, 1, max_thoughts, latents
         )

@@ -35,13 +35,11 @@ def make_requests(
             )
     if not (isinstance(samples, int) and samples >= 1):
         raise UserError(f"samples should be a whole number from 1, not {samples!r}")
-    if max_thoughts is not None and not (isinstance(max_thoughts, int) and max_thoughts >= 0):
-        raise UserError(f"max_thoughts should be a whole number from 0, not {max_thoughts!r}")
+    spec = spec.with_budget(max_thoughts)
     given: Sequence[Tensor | None] = [None] * len(questions)
     if latents is not None:
         given = cut = [one[:max_thoughts] for one in _checked(latents, names, spec, width)]
-        max_thoughts = max(map(len, cut), default=0)
-    spec = spec if max_thoughts is None else spec.at_stage(max_thoughts)
+        spec = spec.at_stage(max(map(len, cut), default=0))
     prompts = spec.prompts([question.strip() for question in questions])
     spec.check_fit(names, [len(prompt) + spec.rollout_length for prompt in prompts])
     return spec, [

@@ -6,6 +6,10 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass as checked_dataclass
 
+from ds_latent.common.files import short_name
+from ds_latent.common.user_code import own_name
+from ds_latent.config.schema import BUILT_IN
+
 
 @checked_dataclass(frozen=True)
 class PartRecord:
@@ -14,6 +18,15 @@ class PartRecord:
     name: str
     """`file.py:Name`, or just the name of one of ours."""
     options: dict[str, Any]
+    """The arguments of its constructor."""
+    attributes: dict[str, str]
+    """Its public attributes before it was built, which tell whether those make it again."""
+
+    def describes(self, other: "PartRecord") -> bool:
+        """Its file may have moved, and its code may have gained or lost an option since."""
+        pairs: Any = (self.options, other.options), (self.attributes, other.attributes)
+        is_same = all(theirs.get(k, v) == v for ours, theirs in pairs for k, v in ours.items())
+        return is_same and own_name(self.name) == own_name(other.name)
 
 
 @checked_dataclass(frozen=True)
@@ -40,8 +53,15 @@ class ModelSettings:
     """The name of the user's matcher that judged its answers."""
     base_model: str | None = None
     """The name of the LM that training began with."""
+    knows_all_seen: bool = False
+    """Every run that trained it recorded its questions. Otherwise those on record are a part."""
     hold_outs: dict[str, str] = field(default_factory=dict)
     """From format 2: how each data set that it was trained on was cut, by the set's fingerprint."""
+
+
+def recorded_matcher(setting: str | None) -> str | None:
+    """What `ModelSettings.matcher` holds for this value of reward.matcher."""
+    return short_name(setting) if setting and setting != BUILT_IN else None
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer,
 
 from ds_latent.common.errors import UserError, first_line
 from ds_latent.common.files import short_name
-from ds_latent.common.user_code import own_name
 from ds_latent.config.schema import CHAT, Config
 from ds_latent.data.seen import read_seen, write_seen
 from ds_latent.model.architecture import rope_switch, text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.latents import GaussianHead, HiddenState
-from ds_latent.model.parts import Latent, Part, StopRule, require_parts
+from ds_latent.model.part_records import require_parts
+from ds_latent.model.parts import Latent, Part, StopRule
 from ds_latent.model.settings import ModelSettings, RolloutLimits
 from ds_latent.model.stop_rules import FixedCount, StopHead
 from ds_latent.model.text import END_LATENT, LATENT_TOKENS, LMSpec
@@ -53,10 +53,8 @@ class ModelSpec:
     def has_part(self, kind: str, part: Part) -> bool:
         """Whether the model was trained with a part of this one's class and options."""
         usual = {"latent": self.latent.record(), "stop_rule": self.stop_rule.record()}
-        own, other = (usual | self.settings.parts).get(kind), part.record()
-        return bool(
-            own and (own_name(own.name), own.options) == (own_name(other.name), other.options)
-        )
+        own = (usual | self.settings.parts).get(kind)
+        return bool(own and own.describes(part.record()))
 
     def with_recorded_parts(self, model: object, given: Iterable[Any]) -> "ModelSpec":
         """Refuses unless `given` holds the outside parts that the model was trained with."""
@@ -79,6 +77,12 @@ class ModelSpec:
 
     def at_stage(self, stage: int) -> "ModelSpec":
         return replace(self, settings=replace(self.settings, stage=stage))
+
+    def with_budget(self, max_thoughts: int | None) -> "ModelSpec":
+        """With a caller's thought limit, if there is one."""
+        if max_thoughts is not None and not (isinstance(max_thoughts, int) and max_thoughts >= 0):
+            raise UserError(f"max_thoughts should be a whole number from 0, not {max_thoughts!r}")
+        return self if max_thoughts is None else self.at_stage(max_thoughts)
 
     def prompts(self, questions: Sequence[str]) -> list[list[int]]:
         return self.policy.encode_prompts(questions, self.settings)
@@ -118,7 +122,9 @@ class ModelSpec:
         lm_spec.tokenizer.add_tokens(LATENT_TOKENS, special_tokens=True)
         # Some models have spare rows already.
         lm_spec.config.vocab_size = max(lm_spec.config.vocab_size, len(lm_spec.tokenizer))
-        settings = ModelSettings(base_model=short_name(policy), wraps_prompt=False)
+        settings = ModelSettings(
+            base_model=short_name(policy), wraps_prompt=False, knows_all_seen=True
+        )
         reader = read_lm_spec(explainer) if explainer else None
         return ModelSpec(settings, lm_spec, reader, seen=np.empty(0, np.int64))
 

@@ -35,8 +35,8 @@ class Thinking:
         self._prompt_end = take(hidden, (lengths.cumsum(0) - 1)[tree])
 
     def zeros(self, count: int) -> Tensor:
-        """[rows, count, width], to start from."""
-        return self._prompt_end.new_zeros(self.rows, count, self.width, dtype=torch.float32)
+        """[rows, count, width], to start from. Like `next`, in the model's type."""
+        return self._prompt_end.new_zeros(self.rows, count, self.width)
 
     def next(self, latents: Tensor) -> Tensor:
         """Feed `latents` [rows, k, width] behind the prompts, all at once.
@@ -60,7 +60,7 @@ class Thinking:
             keys = send(self._keys.repeat_interleave(count + 1), drawn.device)
             slots = torch.arange(count + 1, device=drawn.device).repeat(self.rows)
             drawn = distribution.sample(latent_noise(keys, slots, self.width))
-        return drawn.view(self.rows, count + 1, self.width)
+        return drawn.view(self.rows, count + 1, self.width).to(hidden.dtype)
 
     def run(self) -> Tensor:
         """What the policy's loop makes of it, [rows, slots, width]."""

@@ -10,7 +10,6 @@ from ds_latent.common import files
 from ds_latent.common.errors import UserError
 from ds_latent.common.progress import working
 from ds_latent.config.loading import load_config
-from ds_latent.config.schema import BUILT_IN
 from ds_latent.data.seen import read_seen, write_seen
 from ds_latent.distributed.shards import Shards
 from ds_latent.model.io.card import model_card
@@ -22,7 +21,7 @@ from ds_latent.model.io.folder import (
 )
 from ds_latent.model.io.weights import blank_lm, distinct_weights, heads_of
 from ds_latent.model.lora import merge_adapters
-from ds_latent.model.settings import ModelSettings
+from ds_latent.model.settings import ModelSettings, recorded_matcher
 from ds_latent.model.spec import EXPLAINER, POLICY, read_lm_spec
 from ds_latent.runs.checkpoints import FROZEN, MANIFEST, Checkpoint, Checkpoints
 from ds_latent.runs.restore import METHOD, fill_from_checkpoint
@@ -82,14 +81,15 @@ def _best(run: Path, checkpoints: Checkpoints) -> Checkpoint:
 
 def _settings(checkpoint: Checkpoint) -> ModelSettings:
     # Formats 1 and 2 name the matcher in the config alone.
-    matcher = checkpoint.state["config"].get("reward.matcher")
-    own = {"matcher": files.short_name(matcher)} if matcher not in (None, BUILT_IN) else {}
-    return ModelSettings(**own | checkpoint.state["settings"])
+    matcher = recorded_matcher(checkpoint.state["config"].get("reward.matcher"))
+    return ModelSettings(**checkpoint.state["settings"] | {"matcher": matcher})
 
 
 def _card(checkpoint: Checkpoint, out: Path, explains: bool) -> str:
-    run = RunFolder(checkpoint.folder.resolve().parent.parent)
-    scores = next((e for e in read_lines(run.evaluations) if e["step"] == checkpoint.step), None)
+    # Either checkpoints/ or the name that the user gave may be a link.
+    places = checkpoint.folder.absolute(), checkpoint.folder.resolve()
+    lines = (e for place in places for e in read_lines(RunFolder(place.parent.parent).evaluations))
+    scores = next((line for line in lines if line["step"] == checkpoint.step), None)
     name, state = out.resolve().name, checkpoint.state
     return model_card(name, checkpoint.step, state, _settings(checkpoint), scores, explains)
 

@@ -1,4 +1,4 @@
-"""Check a file that a command is asked to write, before the work that fills it."""
+"""Check a file or folder that a command is asked to write, before the work that fills it."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -18,9 +18,7 @@ def claim_output(
     `is_ours` tells such a file by its first bytes.
     """
     target = out.expanduser().resolve()
-    for parent in target.parents:
-        if (parent / MANIFEST).is_file() and RunFolder(parent).owns(target):
-            raise UserError(f"--out {out} belongs to the run in {parent}; name another file")
+    _require_unowned(target, f"--out {out}")
     if target.exists():
         if not target.is_file() or any(p.exists() and target.samefile(p) for p in inputs):
             raise UserError(f"--out {out} is a folder, a device or an input; name a new file")
@@ -35,3 +33,25 @@ def claim_output(
     except OSError as error:
         raise UserError(f"cannot write --out {out}: {describe_error(error)}") from None
     return target
+
+
+def claim_model_folder(out: Path) -> Path:
+    """A new or empty folder. Of a run's own names, only `model` will do."""
+    target = out.resolve()
+    if not (target.name == "model" and (target.parent / MANIFEST).is_file()):
+        _require_unowned(target, str(out))
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists already; choose a new or empty folder")
+    return out
+
+
+def _require_unowned(target: Path, shown: str) -> None:
+    """A new file can also spoil a run or a model, whose readers would pick it up."""
+    for inside in (target, *target.parents):
+        parent = inside.parent
+        is_runs = (parent / MANIFEST).is_file() and RunFolder(parent).owns(target)
+        is_models = (parent / "ds_latent.json").is_file() and inside.name in ("policy", "explainer")
+        if is_runs or is_models:
+            raise UserError(
+                f"{shown} belongs to the {'run' if is_runs else 'model'} in {parent}; name another"
+            )

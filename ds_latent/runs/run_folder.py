@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import socket
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from ds_latent.runs.checkpoints import Checkpoints
 
 FORMAT = 1
 MANIFEST = "run.json"
+SAVED = "Saved step"
+"""Begins the line for a save. launch/train.sbatch looks for it too."""
 _MODEL_FILES = ("ds_latent.json", "model.safetensors", "model.safetensors.index.json")
 
 Line = dict[str, Any]
@@ -59,14 +62,18 @@ class RunFolder:
                 f"{self.path} holds a finished model but no checkpoint to resume from. To "
                 f"train it further, use `--model.path {self.model}` and a new `--run.dir`."
             )
-        log = self.log.read_text(encoding="utf-8", errors="replace") if self.log.exists() else ""
         steps = len(read_lines(self.metrics))
-        if steps and (" Saved step " in log or not checkpoints.spare.exists()):
+        if steps and (self.last_saved() or not checkpoints.spare.exists()):
             raise UserError(
                 f"{self.path} holds the records of {steps} steps, but its checkpoints are gone. "
                 f"Put them back in {checkpoints.root} to resume, or choose a new run.dir."
             )
         self._require_apart(models)
+
+    def last_saved(self) -> int:
+        """The step of the last save, or 0. The log has it for a run of any format."""
+        log = self.log.read_text(encoding="utf-8", errors="replace") if self.log.exists() else ""
+        return int([0, *re.findall(rf"^\S+ \S+ {SAVED} (\d+) ", log, re.MULTILINE)][-1])
 
     def set_aside_unless(self, config: str) -> Path | None:
         """Move the records of a try that never saved, unless this config will write them again."""

@@ -4,23 +4,24 @@ import copy
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import nn
 
-from ds_latent.common.code_digest import code_digest
+from ds_latent.common.code_digest import code_digest, named_digest
 from ds_latent.common.errors import UserError
-from ds_latent.common.user_code import load, own_name
+from ds_latent.common.user_code import own_name
 from ds_latent.config.schema import BUILT_IN, UNUSED_SECTIONS, Command, Config, PartConfig
 from ds_latent.data.schedule import Schedule
 from ds_latent.data.training_data import TrainingData
-from ds_latent.model.parts import Latent, Loop, Part, StopRule, build_part, make_part
+from ds_latent.model.part_records import make_part
+from ds_latent.model.parts import Latent, Loop, Part, StopRule, build_part
 from ds_latent.model.settings import PartRecord
 from ds_latent.rewards.grading import Grader
 from ds_latent.trainer.callbacks import Callback
 from ds_latent.trainer.method import Method
-from ds_latent.trainer.terms import LossTerm
+from ds_latent.trainer.terms import LossTerm, Unit
 
 T = TypeVar("T")
 
@@ -69,12 +70,12 @@ class Inputs:
         """With the config, all that a resume must find unchanged."""
         reward, code = self.config.reward, {}
         for key, part in self._given_parts.items():
-            code[f"the part {type(part).__name__} ({key})"] = code_digest(part)
+            code[f"the part {type(part).__name__} ({key})"] = code_digest(type(part))
         named = [("the matcher", reward.matcher)] if reward.matcher not in (None, BUILT_IN) else []
         if "reward" not in UNUSED_SECTIONS[self.command]:
             named += [("the reward function", function.name) for function in reward.functions]
         for role, name in named:
-            code[f"{role} {own_name(name or '')}"] = code_digest(load(name or "", role))
+            code[f"{role} {own_name(name or '')}"] = named_digest(name or "")
         parts = {k: asdict(r) | {"name": own_name(r.name)} for k, r in self.records.items()}
         return {"data": self.data.fingerprints, "parts": parts, "code": code}
 
@@ -97,6 +98,8 @@ def make_inputs(command: Command, config: Config, data: TrainingData, usual: Met
     for term in (_make(part, LossTerm, "losses") for part in given.losses):
         if term.name in losses or not (term.name.isidentifier() and term.name.endswith("_loss")):
             raise UserError(f"parts.losses: {term.name!r} should be a unique name ending in _loss")
+        if term.unit not in get_args(Unit):
+            raise UserError(f"parts.losses: {term.name}'s unit should be one of {get_args(Unit)}")
         losses[term.name] = term
     method = _make(given.method, Method, "method") if given.method else usual
     if (own := getattr(method, "command", None)) != command:

@@ -14,10 +14,11 @@ from ds_latent.common.environment import keeping_freed_memory
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config, Precision
 from ds_latent.distributed.world import World
-from ds_latent.distributed.zero import Engine
+from ds_latent.distributed.zero import DTYPES, Engine
 from ds_latent.model.decoding import Request
 from ds_latent.model.generation import Generation
 from ds_latent.model.noise import noise_key
+from ds_latent.model.parts import Part, changing_buffers
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
 from ds_latent.model.replay import replay
@@ -45,6 +46,11 @@ class Learner:
         self.reasoner.token_budget = config.engine.decode_token_budget
         if config.engine.gradient_checkpointing:
             recompute_layers(self.reasoner)
+        policies = filter(None, (self.reasoner.policy, self.reference))
+        self._parts = nn.ModuleList([self.method, *(part for p in policies for part in p.parts)])
+        # The engine casts only parameters, since an LM's buffers must stay as they are.
+        for buffer in filter(Tensor.is_floating_point, self._parts.buffers()):
+            buffer.data = buffer.data.to(DTYPES[precision])
         with ExitStack() as self._open:
             self._start_engines()
             self._open = self._open.pop_all()
@@ -67,6 +73,8 @@ class Learner:
 
     def generate(self, questions: Any, explain: bool = True, **options: Any) -> list[Generation]:
         """`LatentReasoner.generate`, with the same arguments on all ranks."""
+        if self.engine.stage == 3:
+            self.world.require_all("at ZeRO stage 3, all ranks must call `generate` together")
         said = self.engine.infer(lambda _: self.reasoner.generate(questions, False, **options))
         if explain:
             self.explain(said)
@@ -85,8 +93,7 @@ class Learner:
         and run through the latent loop with gradients.
         """
         world, limits, budget = self.world, self.spec.limits, self.config.engine.token_budget
-        if clash := terms.keys() & self.method.losses.keys():
-            raise UserError(f"parts.losses: the method has a term named {min(clash)} already")
+        self._check(terms)
         with step.watch.phase("data"):
             trajectories, loads = [e.trajectory for e in examples], [e.load() for e in examples]
             ranks = balance(loads, [row % world.size for row in range(len(loads))], world.size)
@@ -96,7 +103,7 @@ class Learner:
         def loss(micro: MicroBatch) -> Tensor:
             own = micro_examples(examples, micro)
             result = replay(self.reasoner.policy, limits, [example.trajectory for example in own])
-            return means.loss(Batch(own, result, self.reasoner), len(micro.rows))
+            return means.loss(Batch(own, result, self.reasoner, step.number), len(micro.rows))
 
         with step.watch.phase("update"):
             if dropout:
@@ -113,6 +120,22 @@ class Learner:
     @property
     def user_terms(self) -> dict[str, Any]:
         return dict(self.method.losses.items())
+
+    def share_buffers(self) -> None:
+        """Give every rank rank 0's, as DDP does, since a checkpoint keeps only those."""
+        for buffer in changing_buffers(self._parts):
+            self.world.broadcast(buffer)
+
+    def _check(self, terms: Mapping[str, LossTerm | None]) -> None:
+        if clash := terms.keys() & self.method.losses.keys():
+            raise UserError(f"parts.losses: the method has a term named {min(clash)} already")
+        for name, term in terms.items():
+            has_weights = term and (term.state_dict() or type(term).build is not Part.build)
+            if has_weights and not any(term is known for known in self.method.modules()):
+                raise UserError(
+                    f"the term {name} has weights that the run does not know. Make it once, in the "
+                    f"method's `build`: self.term = {type(term).__name__}().built(width)"
+                )
 
     def close(self) -> None:
         self._open.close()

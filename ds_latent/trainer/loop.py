@@ -19,7 +19,7 @@ from ds_latent.evaluation.rows import describe, grade_rows, summarise
 from ds_latent.model.decoding import Request
 from ds_latent.runs.checkpoints import Checkpoint
 from ds_latent.runs.export import export_checkpoint
-from ds_latent.runs.run_folder import Line, best_step, read_lines
+from ds_latent.runs.run_folder import SAVED, Line, best_step, read_lines
 from ds_latent.runs.trackers import Trackers
 from ds_latent.trainer.callbacks import State
 from ds_latent.trainer.method import Outcome, Step
@@ -76,6 +76,7 @@ class Trainer:
         step = Step(number, problems, lr, self.target, stage, epoch, watch, is_worst_case)
         with progress.working(f"Taking step {number} of {self.target}", routine=number > 1):
             outcome = method.step(self.learner, step)
+            self.learner.share_buffers()
         if self.world.is_first and outcome.rollout_lines:
             with watch.phase("records"):
                 run.folder.write_rollouts(number, outcome.rollout_lines)
@@ -117,7 +118,7 @@ class Trainer:
             run.save(self.step, {"broken_in_a_row": self.broken_in_a_row, "callbacks": callbacks})
             self.world.first(lambda: run.checkpoints.prune(self.config.checkpoint.keep, self._best))
         self.saved_step, self.saved_at = self.step, time.monotonic()
-        self.console.say(f"Saved step {self.step} in {self.saved_at - started:.1f} s")
+        self.console.say(f"{SAVED} {self.step} in {self.saved_at - started:.1f} s")
         return self.saved_at - started
 
     def stop_reason(self) -> str | None:
@@ -191,7 +192,8 @@ class Trainer:
         evaluations, generate = [dict(line) for line in self.evaluations], self.learner.generate
         state = State(self.config, self.world.rank, self.step, self.target, evaluations, generate)
         for callback in self._callbacks.values():
-            self.world.each(partial(getattr(callback, event), state, *map(copy.copy, details)))
+            call = partial(getattr(callback, event), state, *map(copy.copy, details))
+            self.world.each(call, is_users=True)
         self.ended_by = self.ended_by or self._from_any_rank(state.stop_reason)
 
     def _callback_states(self) -> dict[str, Any]:

@@ -8,14 +8,14 @@ from typing import Any, cast
 import numpy as np
 
 from ds_latent.common.errors import UserError
-from ds_latent.common.files import short_name
 from ds_latent.config.inheritance import OF_THE_MODEL, filled_in
 from ds_latent.config.schema import Config, Precision
 from ds_latent.data.seen import read_seen
 from ds_latent.data.training_data import Validation
 from ds_latent.model.io.folder import is_model_folder, read_spec, refuse_run_folder
-from ds_latent.model.parts import MODEL_KINDS, built_in_part, missing_part
-from ds_latent.model.settings import ModelSettings
+from ds_latent.model.part_records import BUILT_IN_PARTS, missing_part
+from ds_latent.model.parts import MODEL_KINDS
+from ds_latent.model.settings import ModelSettings, recorded_matcher
 from ds_latent.model.spec import ModelSpec
 from ds_latent.runs.checkpoints import FROZEN, Checkpoint, Checkpoints
 from ds_latent.runs.resume import resumed_config
@@ -92,7 +92,7 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
     settings = replace(
         spec.settings,
         parts=inherited | inputs.records,
-        matcher=short_name(inputs.grader.matcher.name) if inputs.grader.matcher else None,
+        matcher=recorded_matcher(config.reward.matcher),
     )
     seen = data.seen_by(source.seen, settings.hold_outs)
     spec = _with_parts(replace(spec, settings=settings, seen=seen), inputs)
@@ -112,16 +112,17 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
 
 def _resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
     config = resumed_config(inputs.command, inputs.config, inputs.facts, checkpoint)
-    if inputs.target < checkpoint.step:
+    # A later checkpoint may have been moved away, and its records and model must not follow it.
+    if inputs.target < (reached := max(checkpoint.step, RunFolder(config.run.dir).last_saved())):
         raise UserError(
             f"the target is step {inputs.target}, but {config.run.dir} is already at step "
-            f"{checkpoint.step}. Raise the target, or choose a new run.dir."
+            f"{reached}. Raise the target, or choose a new run.dir."
         )
     state = checkpoint.state
     plan = Plan(**state["plan"]).shortened(config.train, checkpoint.step, inputs.target)
-    settings = ModelSettings(**state["settings"])
-    if inputs.grader.matcher:
-        settings = replace(settings, matcher=short_name(inputs.grader.matcher.name))
+    settings = ModelSettings(
+        **state["settings"] | {"matcher": recorded_matcher(config.reward.matcher)}
+    )
     seen = inputs.data.seen_by(read_seen(checkpoint.folder / FROZEN), settings.hold_outs)
     return Start(config, settings, plan, seen, checkpoint)
 
@@ -140,9 +141,9 @@ def _with_parts(spec: ModelSpec, inputs: Inputs) -> ModelSpec:
     parts = dict(inputs.model_parts)
     for kind in spec.settings.parts.keys() & MODEL_KINDS - parts.keys():
         record = spec.settings.parts[kind]
-        if not (ours := built_in_part(record.name)):
+        if not (ours := BUILT_IN_PARTS.get(record.name)):
             raise missing_part(inputs.config.model.path, kind, record, f"parts.{kind}")
-        parts[kind] = ours(**record.options)
+        parts[kind] = ours()
     return replace(spec, parts=parts)
 
 

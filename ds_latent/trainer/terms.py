@@ -61,6 +61,7 @@ class Batch:
     examples: Sequence[Example]
     replay: Replay
     reasoner: LatentReasoner
+    step: int
 
     @property
     def latents(self) -> Tensor:

@@ -71,19 +71,19 @@ def test_a_callbacks_state_comes_back_on_a_resume(on_ranks, recipe):
 class Broken(Callback):
     def on_step(self, state, metrics):
         if state.rank == 1:
-            raise KeyError("mine")
+            raise FileNotFoundError("mine")
 
 
 def raised(world, settings):
-    with pytest.raises((KeyError, ds_latent.UserError)) as caught:
+    with pytest.raises((OSError, ds_latent.UserError)) as caught:
         ds_latent.train("sft", settings, callbacks=[Broken()])
     return repr(caught.value)
 
 
 def test_a_callbacks_exception_reaches_its_caller_and_the_other_rank_hears(on_ranks, recipe):
     first, second = on_ranks(2, raised, recipe("sft"))
-    assert second == "KeyError('mine')"
-    assert "rank 1" in first and "KeyError: 'mine'" in first
+    assert second == "FileNotFoundError('mine')"
+    assert "rank 1" in first and "mine" in first
     assert on_ranks(2, train, "sft", recipe("sft")) == [0, 0]
 
 
@@ -103,3 +103,15 @@ def test_a_reward_that_names_latents_gets_those_that_were_fed(on_ranks, recipe, 
         assert line["latents_seen"] == line["n_latents"]
         assert (line["reward/size"] > 0) == (line["n_latents"] > 0)
         assert line["reward/lambda"] == 1 and "reward/varied" in line
+
+
+class GeneratesAlone(Callback):
+    def on_start(self, state):
+        if state.rank == 0:
+            state.generate("1+2")
+
+
+def test_generating_on_one_rank_of_a_sharded_model_is_an_error_and_no_hang(on_ranks, recipe):
+    settings = recipe("sft", changes={"engine.zero_stage": 3, "parts.callbacks": GeneratesAlone()})
+    with pytest.raises(ds_latent.UserError, match="all ranks must call `generate`"):
+        on_ranks(2, train, "sft", settings)

@@ -1,6 +1,7 @@
 """Parts from outside the package get what the built-in ones get."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -71,13 +72,14 @@ def test_a_terms_mean_is_over_the_whole_batch(on_ranks, recipe, tmp_path):
     ids=["stage-3", "lora-bf16"],
 )
 def test_parts_with_weights_resume_exactly_and_export(on_ranks, recipe, tmp_path, engine):
-    on_ranks(2, train, "sft", recipe("sft", "whole", EVERY_KIND | engine))
-    broken = recipe("sft", "broken", EVERY_KIND | engine)
+    named = EVERY_KIND | engine | {"parts.losses": [f"{FILE}:Readout", f"{FILE}:Centred"]}
+    on_ranks(2, train, "sft", recipe("sft", "whole", named))
+    broken = recipe("sft", "broken", named)
     assert on_ranks(2, train, "sft", broken, 2) == [75, 75]
     # Export needs no part's code.
     assert main(["export", str(tmp_path / "broken"), str(tmp_path / "early")]) == 0
     # Objects of the same classes and options are the same experiment.
-    objects = mine.Mixture(3.0), mine.Impatient(), mine.Jacobi(), mine.Readout()
+    objects = mine.Mixture(3.0), mine.Impatient(), mine.Jacobi(), mine.Readout(), mine.Centred()
     on_ranks(2, with_objects, "sft", recipe("sft", "broken", engine), *objects)
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
@@ -124,6 +126,24 @@ def test_a_model_names_its_parts_and_refuses_to_load_without_them(
     torch.testing.assert_close(weights(tmp_path / "further/model"), weights(model), rtol=0, atol=0)
 
 
+def test_a_part_that_its_options_do_not_make_again_must_be_given(on_ranks, recipe, tmp_path):
+    changed = mine.Squashed()
+    changed.scales = 1, 8
+    for name, part in (
+        ("usual", mine.Squashed()),
+        ("relu", mine.Squashed(torch.relu)),
+        ("set", changed),
+    ):
+        on_ranks(1, with_objects, "sft", recipe("sft", name, {"train.steps": 1}), part)
+        model = tmp_path / name / "model"
+        LatentReasoner.from_pretrained(model, parts=[part])
+        for other in (mine.Squashed, mine.Squashed()):
+            with (
+                nullcontext() if name == "usual" else pytest.raises(UserError, match="not this one")
+            ):
+                LatentReasoner.from_pretrained(model, parts=[other])
+
+
 def test_a_built_in_part_can_replace_another_and_needs_no_code_to_load(on_ranks, recipe, tmp_path):
     on_ranks(1, with_objects, "sft", recipe("sft", changes={"train.steps": 1}), FixedCount())
     model = tmp_path / "run/model"
@@ -161,6 +181,8 @@ def failure(world, settings):
     ("changes", "complaint"),
     [
         ({"parts.losses": f"{FILE}:AlreadyMean"}, "one value for each example, and not their mean"),
+        ({"parts.losses": f"{FILE}:Normed"}, "has a batch norm"),
+        ({"parts.method": f"{FILE}:ForgetsToBuild"}, "weights that the run does not know"),
         ({"parts.latent": f"{FILE}:Jacobi"}, "is no ds_latent.parts.Latent"),
         ({"parts.loop": {"name": f"{FILE}:Jacobi", "turns": 2}}, "does not take its options"),
         ({"parts.losses": [f"{FILE}:Readout"] * 2}, "unique name"),

@@ -27,7 +27,9 @@ def test_validation_leaves_out_what_the_run_or_its_model_trained_on(on_ranks, re
     drawn = [ROWS[index] for step in (1, 2) for index in Schedule(0, 50, 4).batch(step)]
     model = tmp_path / "sft/model"
     # Another file, with a column less, and other spacing.
-    retyped = [{"question": f" {row['question']} ", "answer": row["answer"]} for row in drawn]
+    retyped = [
+        {"question": row["question"].replace("+", " + "), "answer": row["answer"]} for row in drawn
+    ]
     scores = evaluate(model, retyped + ROWS[50:])
     assert (scores["count"], scores["seen"]) == (18, 8)
     assert [row["seen"] for row in scores.rows] == [True] * 8 + [False] * 10
@@ -160,3 +162,23 @@ def test_a_model_in_format_2_has_seen_the_data_whose_cut_it_recorded(tmp_path):
     scores = evaluate(model, {"same": stored / "data.jsonl", "other": ROWS[:3]})["sets"]
     assert scores["same"]["seen"] == scores["same"]["count"]
     assert scores["other"]["seen"] is None
+    grown = tiny.write_rows(tmp_path / "grown.jsonl", lines(stored / "data.jsonl") + ROWS[-2:])
+    scores = evaluate(model, [tiny.write_rows(tmp_path / "first.jsonl", ROWS[-3:-2]), grown])
+    assert (scores["seen"], scores["seen_unknown"]) == (scores["count"] - 3, 3)
+
+
+def test_a_model_in_format_2_asks_for_the_matcher_of_its_run(tmp_path):
+    run = shutil.copytree(
+        Path(__file__).parents[1] / "stored/format-2/rl-lora-kl", tmp_path / "run"
+    )
+    config = (run / "config.yaml").read_text().replace("matcher: null", "matcher: a/b.py:ok")
+    (run / "config.yaml").write_text(config)
+    with pytest.raises(UserError, match=r"trained with the matcher b\.py:ok"):
+        evaluate(run / "model", ROWS)
+
+
+def test_a_lower_target_does_not_undo_a_save_that_was_moved_away(on_ranks, recipe, tmp_path):
+    on_ranks(1, train, "rl", recipe("rl", changes={"checkpoint.every": 2}))
+    shutil.move(tmp_path / "run/checkpoints/step-4", tmp_path / "elsewhere")
+    with pytest.raises(UserError, match="already at step 4"):
+        on_ranks(1, train, "rl", recipe("rl", changes={"train.steps": 3}))

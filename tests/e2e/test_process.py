@@ -5,6 +5,7 @@ import os
 import pty
 import resource
 import signal
+import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,13 +13,15 @@ from support import tiny
 from support.runs import SECONDS, execute, flags, started, steps_done, wait_until
 
 REWARD = """
-import gzip, multiprocessing
+import gzip, multiprocessing, zipfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 if multiprocessing.current_process().name == "MainProcess":
     plain = Path(__file__).with_name("plain.txt").open("w")
     packed = gzip.open(Path(__file__).with_name("packed.gz"), "wt")
+    archive = zipfile.ZipFile(Path(__file__).with_name("a.zip"), "w")
+    archive.writestr("note", "kept")
 
 def one(text):
     return len(text) / 10
@@ -47,6 +50,7 @@ def test_a_closed_terminal_saves_the_run_and_the_files_that_a_reward_holds_open(
     assert (tmp_path / f"run/checkpoints/step-{steps}").is_dir()
     assert (tmp_path / "plain.txt").read_text() == "called\n" * steps
     assert gzip.decompress((tmp_path / "packed.gz").read_bytes()) == b"called\n" * steps
+    assert zipfile.ZipFile(tmp_path / "a.zip").read("note") == b"kept"
 
 
 def test_a_dry_run_shows_any_text_in_an_ascii_locale(recipe, tmp_path):

@@ -70,8 +70,11 @@ class Jacobi(parts.Loop):
         super().__init__()
         self.rounds = rounds
 
+    def build(self, width):
+        self.first = nn.Linear(width, width)
+
     def forward(self, thinking):
-        latents = thinking.zeros(thinking.slots)
+        latents = self.first(thinking.zeros(thinking.slots))
         for _ in range(self.rounds):
             latents = thinking.next(latents[:, :-1])
         return latents
@@ -98,3 +101,37 @@ class BestOfThree(parts.Method):
             for t in every
         ]
         return learner.minimise(step, examples, {"text_loss": parts.TextLoss()})
+
+
+class Centred(parts.LossTerm):
+    """Has a frozen layer, and a buffer that it updates."""
+
+    unit = "thought"
+
+    def build(self, width):
+        self.frozen = nn.Linear(width, 2).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(2))
+
+    def forward(self, batch):
+        points = self.frozen(batch.latents[:, 0])
+        self.centre += points.detach().sum(0) / 10 / batch.step
+        return (points - self.centre).square().sum(-1)
+
+
+class Squashed(parts.Latent):
+    def __init__(self, squash=torch.tanh, scales=(1, 2)):
+        super().__init__()
+        self.squash, self.scales = squash, scales
+
+    def forward(self, hidden, lm):
+        return self.squash(hidden) * self.scales[1]
+
+
+class Normed(parts.LossTerm):
+    def build(self, width):
+        self.norm = nn.BatchNorm1d(width)
+
+
+class ForgetsToBuild(parts.Sft):
+    def terms(self, learner):
+        return super().terms(learner) | {"readout_loss": Readout()}

@@ -48,6 +48,15 @@ def test_other_files_are_refused_before_any_work(home, capsys, command):
     assert {file: file.read_bytes() for file in home.rglob("*") if file.is_file()} == before
 
 
+def test_nothing_new_is_put_where_a_run_or_a_model_would_read_it(home, capsys):
+    assert main(["export", "rl-lora-kl", "rl-lora-kl/checkpoints/step-9"]) == 2
+    assert "belongs to the run" in capsys.readouterr().err
+    shutil.move("sft-coconut/model", "alone")
+    assert main([*COMMANDS["eval"], "alone/policy/adapter_config.json"]) == 2
+    assert "belongs to the model" in capsys.readouterr().err
+    assert main(["export", "sft-coconut", "sft-coconut/model"]) == 0
+
+
 def test_its_own_earlier_file_is_replaced(home):
     for samples in (1, 2):
         assert (

@@ -3,7 +3,7 @@ from types import ModuleType
 
 import pytest
 
-from ds_latent.common.code_digest import code_digest
+from ds_latent.common.code_digest import code_digest, named_digest
 from ds_latent.common.user_code import Function, temporary_imports
 
 SCRIPT = '''
@@ -15,9 +15,12 @@ def helper(text, floor=0):
     return max(floor, len(text) - LIMIT)
 class Judge:
     scale = 2
+    def __init__(self, shift):
+        self.shift, self.count = shift, 0
     def __call__(self, text):
-        return self.scale * helper(text)
-judge = Judge()
+        self.count += 1
+        return self.scale * helper(text) + self.shift
+judge = Judge(7)
 def make(bonus):
     def reward(texts, power):
         """Long is good."""
@@ -55,6 +58,7 @@ def file(request, tmp_path):
         ("- LIMIT", "+ LIMIT"),
         ("= 3,", "= 4,"),
         ("floor=0", "floor=1"),
+        ("Judge(7)", "Judge(8)"),
         ("scale = 2", "scale = 3"),
         ("make(0.5)", "make(0.6)"),
         ("power=2", "power=3"),
@@ -82,6 +86,15 @@ def test_a_named_file_is_read_anew_for_each_run_and_leaves_no_trace(tmp_path):
         with temporary_imports():
             assert Function(f"{tmp_path}/my_judge.py:judge", "the reward")() == value
     assert sys.path == path_before and "my_judge" not in sys.modules
+
+
+def test_the_named_file_counts_although_the_function_comes_from_elsewhere(tmp_path):
+    digests = set()
+    for name in ("eq", "is_"):
+        (tmp_path / "picked.py").write_text(f"import operator\nok = operator.{name}\n")
+        with temporary_imports():
+            digests.add(named_digest(f"{tmp_path}/picked.py:ok"))
+    assert len(digests) == 2
 
 
 def test_a_file_named_like_a_library_does_not_replace_it(tmp_path):

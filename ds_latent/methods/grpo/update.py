@@ -66,7 +66,8 @@ class Updater:
         self, batches: Sequence[MiniBatch]
     ) -> tuple[dict[str, float | None], list[float | None]]:
         """The step's metrics, and each update's gradient norm."""
-        learner, norms = self.learner, []
+        learner = self.learner
+        norms: list[float | None] = []
         with self.step.watch.phase("update"):
             updates = [self._passes(batch) for batch in batches if batch.rollouts]
             everything = [micro for passes in updates for micro in passes]
@@ -156,7 +157,12 @@ class Updater:
             self.surrogates += torch.stack([*tokens, *latents]).detach().view_as(self.surrogates)
             losses.append(tokens.loss + latents.loss)
         if self.learner.user_terms:
-            batch = Batch(micro.examples, replays[micro.terms[0].estimator], self.learner.reasoner)
+            batch = Batch(
+                micro.examples,
+                replays[micro.terms[0].estimator],
+                self.learner.reasoner,
+                self.step.number,
+            )
             losses.append(micro.means.loss(batch, micro.real))
         if micro.start:
             # Both policies must see the same latents, which a pathwise replay has drawn anew.

@@ -19,11 +19,12 @@ from torch import Tensor
 
 from ds_latent.common import files
 from ds_latent.common.errors import UserError, first_line
+from ds_latent.config.loading import flat_settings
 from ds_latent.data.seen import SEEN
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.io.weights import HEADS, LM_PREFIX, heads_of, load_heads, load_lm
 from ds_latent.model.policy import ATTRIBUTES, Policy
-from ds_latent.model.settings import ModelSettings
+from ds_latent.model.settings import ModelSettings, recorded_matcher
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec, loading
 
 FORMAT = 3
@@ -64,7 +65,17 @@ def read_settings(folder: Path) -> ModelSettings:
         reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
         raise UserError(f"{folder} is not a model folder: {reason}")
     with loading(folder / MANIFEST):
-        return ModelSettings(**files.read_manifest(folder / MANIFEST, FORMAT)["settings"])
+        settings = files.read_manifest(folder / MANIFEST, FORMAT)["settings"]
+        run = folder.resolve().parent
+        # Before format 3, only the run that holds the model names its matcher.
+        if (
+            "matcher" not in settings
+            and folder.resolve().name == "model"
+            and (run / "run.json").exists()
+        ):
+            config = flat_settings(run / "config.yaml") if (run / "config.yaml").exists() else {}
+            settings["matcher"] = recorded_matcher(config.get("reward.matcher"))
+        return ModelSettings(**settings)
 
 
 def read_spec(folder: Path) -> ModelSpec:

@@ -73,7 +73,9 @@ def _spec(
         spec.explainer.config.tie_word_embeddings = False
     cap = max_thoughts or spec.settings.max_thoughts
     settings = replace(spec.settings, per_thought=per_thought, max_thoughts=cap, heads=heads)
-    return replace(spec, settings=replace(settings, wraps_prompt=True), seen=None).at_stage(cap)
+    return replace(
+        spec, settings=replace(settings, wraps_prompt=True, knows_all_seen=False), seen=None
+    ).at_stage(cap)
 
 
 def _published_keys(part: nn.Module, prefixes: dict[str, str]) -> dict[str, str]:
