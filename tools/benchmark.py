@@ -148,7 +148,7 @@ def write_random_model(folder: Path) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    words = ["<end>", "<<", *(f"w{n}" for n in range(2, LLAMA_1B["vocab_size"]))]
+    words = ["<end>", "<<", *(f"w{n}" for n in range(2, LLAMA_1B["vocab_size"] - 2)), "###", "1"]
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "w2"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)

@@ -20,6 +20,8 @@ _STEPS_IN_SPEED = 50
 class Console:
     def __init__(self, speaks: bool) -> None:
         self.speaks = speaks
+        # Kept, since a library's noise may be redirected while another thread has news.
+        self._out = sys.stdout
         self.log: Path | None = None
         self._bar: Progress | None = None
         self._target, self._last_line = 0, -float("inf")
@@ -32,10 +34,10 @@ class Console:
             if self._bar:
                 self._bar.console.out(message, highlight=False)
             elif self.speaks:
-                print(message, flush=True)
+                print(message, file=self._out, flush=True)
         except OSError:
             # Ctrl-C also ends a `tee`, and a terminal can close. The run must still save.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._out.fileno())
 
     def record(self, message: str) -> None:
         """Into the log file only."""
@@ -47,7 +49,7 @@ class Console:
     @contextmanager
     def progress(self, step: int, target: int) -> Iterator[None]:
         self._target = target
-        if not (self.speaks and sys.stdout.isatty()):
+        if not (self.speaks and self._out.isatty()):
             yield
             return
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
