@@ -19,6 +19,7 @@ def test_batch_size_and_ranks_change_no_result(cli, on_ranks, recipe, models, da
     changes = {"data.val": [str(data), str(val)], "eval.max_problems": None}
     on_ranks(2, train, "rl", recipe("rl", "run", changes | {"engine.zero_stage": 3}), 1)
     (line,), summary = lines(tmp_path / "run/eval.jsonl"), report["sets"]["val"]
+    assert summary.pop("seen_unknown") == 0
     assert {key: line[key] for key in summary} == summary | {"seen": 50}
     assert "50 of 70 validation" in (tmp_path / "run/train.log").read_text()
 
