@@ -29,6 +29,18 @@ def test_rl_starts_from_a_plain_language_model_too(on_ranks, recipe, bases, tmp_
     assert LatentReasoner.from_pretrained(tmp_path / "run/model").spec.settings.stage == 10
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"], ids=["untied", "tied"])
+def test_a_plain_lm_computes_in_bf16_as_its_checkpoint_does(
+    on_ranks, recipe, bases, tmp_path, name
+):
+    changes = {"model.path": str(bases[name]), "engine.precision": "bf16", "train.steps": 2}
+    changes |= {"latent.max_thoughts": 1, "prompt.max_answer_tokens": 4}
+    on_ranks(1, train, "sft", recipe("sft", "whole", changes))
+    for stop_at in (1, None):
+        on_ranks(1, train, "sft", recipe("sft", "broken", changes), stop_at)
+    assert metrics(tmp_path / "broken") == metrics(tmp_path / "whole")
+
+
 def train_apart(world, settings, changes):
     return train(world, "rl", settings | (changes if world.rank else {}))
 

@@ -119,6 +119,8 @@ def new_policy(spec: ModelSpec, model: ModelConfig) -> Policy:
     """A pretrained LM with the latent tokens and new heads."""
     lm, lm_spec = load_lm(model.path), spec.policy
     lm.resize_token_embeddings(lm_spec.config.vocab_size, mean_resizing=False)
+    # That puts a new layer in the place of an untied head.
+    _tuned(lm)
     for token in LATENT_TOKENS:
         # LoRA never trains these rows, and copies of `<<` would share its probability for good.
         like = token[1:-1] if model.lora_rank else "<<"
