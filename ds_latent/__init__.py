@@ -1,6 +1,6 @@
 """Train language models that reason in continuous latent vectors.
 
-`train` and `evaluate` run what the commands run, `LatentReasoner` is a trained model, and
+`train`, `evaluate` and `probe` run what the commands run, `LatentReasoner` is a trained model, and
 `ds_latent.parts` has what a new method is built from.
 """
 
@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 from ds_latent.common.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
-    from ds_latent.api.evaluation import evaluate
+    from ds_latent.api.evaluation import evaluate, probe
     from ds_latent.api.training import train
     from ds_latent.model.reasoner import LatentReasoner
     from ds_latent.trainer.callbacks import Callback
 
-__all__ = ["Callback", "Interrupted", "LatentReasoner", "UserError", "evaluate", "train"]
+__all__ = ["Callback", "Interrupted", "LatentReasoner", "UserError", "evaluate", "probe", "train"]
 
 # Imported on demand, so that `--help` does not wait for torch.
 _HOMES = {
     "train": "api.training",
     "evaluate": "api.evaluation",
+    "probe": "api.evaluation",
     "LatentReasoner": "model.reasoner",
     "Callback": "trainer.callbacks",
 }

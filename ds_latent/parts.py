@@ -4,8 +4,10 @@ from ds_latent.config.schema import Config
 from ds_latent.data.problems import Problem
 from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.grpo.method import Grpo
+from ds_latent.methods.likelihood.method import Likelihood
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.method import Sft
+from ds_latent.model.codes import CodeHead
 from ds_latent.model.decoding import Request
 from ds_latent.model.generation import Generation
 from ds_latent.model.latents import Gaussian, GaussianHead, HiddenState
@@ -24,6 +26,7 @@ from ds_latent.trainer.terms import Batch, Example, LossTerm
 __all__ = [
     "Batch",
     "Callback",
+    "CodeHead",
     "Config",
     "Distribution",
     "Example",
@@ -36,6 +39,7 @@ __all__ = [
     "HiddenState",
     "Latent",
     "Learner",
+    "Likelihood",
     "Loop",
     "LossTerm",
     "Method",

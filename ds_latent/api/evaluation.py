@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -57,17 +57,14 @@ def evaluate(
     `data` is a list of dicts, a `datasets.Dataset`, a source as `data.train` takes it, or a dict
     of those by name. The other arguments are the options of `ds-latent eval`.
     """
-    if model is None:
-        raise UserError("there is no model to evaluate; a run that was stopped short has none")
-    say = partial(print, file=sys.stderr, flush=True)
-    with variables(library_defaults()), temporary_imports(), progress.reporting(say):
+    with _measuring(model):
         sets = dict(data) if isinstance(data, Mapping) else {_name_of(data): data}
         if not sets:
             raise UserError("there are no problems to evaluate on")
         with progress.working("Reading the data"):
             problems = {name: _read(name, found, columns) for name, found in sets.items()}
         target = _claim(Path(out), sets.values()) if out and rank_hint() == 0 else None
-        grader = Grader(matcher if isinstance(matcher, str | None) else Given.of(matcher))
+        grader = _grader(matcher)
         models = [model] if against is None else [model, against]
         loaders = _loaders(models, as_list(parts), grader, token_budget)
         if temperature is None and isinstance(samples, int) and samples > 1:
@@ -80,6 +77,43 @@ def evaluate(
     if target:
         files.write_text(target, files.json_lines(scores.rows))
     return scores
+
+
+def probe(
+    model: "Model",
+    data: Data,
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    matcher: Callable[[str, str], Any] | str | None = None,
+    parts: Iterable[Any] = (),
+    seed: int = 0,
+    token_budget: int | None = None,
+) -> Row:
+    """Test whether a model uses its latents. Returns what `ds-latent probe --json` prints.
+
+    The arguments are those of `evaluate`, for one set of problems.
+    """
+    with _measuring(model):
+        with progress.working("Reading the data"):
+            problems = _read(_name_of(data), data, columns)
+        grader = _grader(matcher)
+        ((_, load),) = _loaders([model], as_list(parts), grader, token_budget)
+        from ds_latent.evaluation.probe import Probe
+
+        return Probe(load(), problems, grader, seed).report()
+
+
+@contextmanager
+def _measuring(model: "Model | None") -> Iterator[None]:
+    if model is None:
+        raise UserError("there is no model to evaluate; a run that was stopped short has none")
+    say = partial(print, file=sys.stderr, flush=True)
+    with variables(library_defaults()), temporary_imports(), progress.reporting(say):
+        yield
+
+
+def _grader(matcher: Callable[[str, str], Any] | str | None) -> Grader:
+    return Grader(matcher if isinstance(matcher, str | None) else Given.of(matcher))
 
 
 def _name_of(data: Any) -> str:

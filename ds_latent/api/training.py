@@ -172,8 +172,10 @@ def _read_data(job: Job) -> TrainingData:
 def _inputs(job: Job, data: TrainingData) -> "Inputs":
     with progress.working(_LOADING):
         from ds_latent.methods.grpo.method import Grpo
+        from ds_latent.methods.likelihood.method import Likelihood
         from ds_latent.methods.sft.method import Sft
         from ds_latent.trainer.inputs import make_inputs
 
-    usual = {method.command: method for method in (Sft, Grpo)}[job.command]
+    objectives = {"grpo": Grpo, "likelihood": Likelihood}
+    usual = Sft if job.command == "sft" else objectives[job.config.rl.objective]
     return make_inputs(job.command, job.config, data, usual())

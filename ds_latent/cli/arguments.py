@@ -9,6 +9,7 @@ from typing import Any
 from ds_latent.cli import commands
 from ds_latent.config.loading import SOURCES, unknown_setting
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, TRAIN_DEFAULTS
+from ds_latent.tasks.catalog import OPTIONS, TASKS, takers
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -38,6 +39,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("init", commands.init, "Copy the recipes and launch files into this folder.")
 
+    task = command("task", commands.task, "Write a generated task and an untrained tiny model.")
+    task.add_argument("name", choices=list(TASKS))
+    task.add_argument("out", type=Path, help="a new or empty folder")
+    task.add_argument("--seed", type=_seed, default=0, help="for the problems and the weights")
+    for name, meaning in OPTIONS.items():
+        flag, meaning = "--" + name.replace("_", "-"), f"{meaning}; for {', '.join(takers(name))}"
+        task.add_argument(flag, type=_count, default=argparse.SUPPRESS, metavar="N", help=meaning)
+
     sft = command("sft", commands.train, "Train with the curriculum on worked problems.")
     rl = command("rl", commands.train, "Train with GRPO on questions and answers.")
     for sub in (sft, rl):
@@ -60,9 +69,20 @@ def build_parser() -> argparse.ArgumentParser:
 
     evaluate = command("eval", commands.evaluate, "Measure a model on sets of problems.")
     generate = command("generate", commands.generate, "Answer a question and show the thoughts.")
-    for sub in (evaluate, generate):
+    probe = command("probe", commands.probe, "Test whether a model uses its latents.")
+    for sub in (evaluate, generate, probe):
         sub.add_argument("model", type=Path, help="a model folder, or its name on the hub")
     _add_evaluation(evaluate)
+    probe.add_argument(
+        "--data",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="the problems; may be repeated",
+    )
+    probe.add_argument("--seed", type=_seed, default=0, help="for the noise that replaces thoughts")
+    for sub in (evaluate, probe):
+        _add_grading(sub)
     generate.add_argument("question", help="put -- before one that starts with a minus")
     for sub in (evaluate, generate):
         sub.add_argument("--temperature", type=float, help="sample; by default nothing is sampled")
@@ -70,6 +90,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--max-thoughts", type=_whole, metavar="N", help="default: the model's own limit"
         )
+    for sub in (evaluate, generate, probe):
         sub.add_argument(
             "--part",
             action="append",
@@ -117,12 +138,16 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a YAML file of named sets",
     )
-    for role in ("question", "answer"):
-        add(f"--data.columns.{role}", metavar="X", help=f"the {role}'s column or template")
     add("--out", type=Path, help="write a JSON line for each problem and sample here")
-    add("--json", action="store_true", help="print the result as one object")
     add("--against", type=Path, metavar="MODEL", help="compare with this one, problem by problem")
     add("--samples", type=_count, default=1, metavar="K", help="for pass@k and a majority vote")
+
+
+def _add_grading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for role in ("question", "answer"):
+        add(f"--data.columns.{role}", metavar="X", help=f"the {role}'s column or template")
+    add("--json", action="store_true", help="print the result as one object")
     add("--matcher", metavar="FILE.py:NAME", help="your own (gold, answer) -> bool, or built-in")
     add("--token-budget", type=_count, metavar="N", help="positions at once; default: 32768")
 
@@ -167,6 +192,12 @@ def _whole(text: str, least: int = 0) -> int:
     if not text.isdecimal() or int(text) < least:
         raise argparse.ArgumentTypeError(f"should be a whole number from {least}, not {text!r}")
     return int(text)
+
+
+def _seed(text: str) -> int:
+    if (seed := _whole(text)) >= 2**32:
+        raise argparse.ArgumentTypeError(f"should be below 2**32, not {text!r}")
+    return seed
 
 
 def _count(text: str) -> int:

@@ -17,6 +17,7 @@ from ds_latent.config.loading import Layer, load_config, load_eval_sets, parse_o
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, Command
 from ds_latent.distributed.signals import stop_signals
 from ds_latent.runs.outputs import claim_model_folder
+from ds_latent.tasks.catalog import OPTIONS, make_task, write_task
 
 
 def train(arguments: Namespace) -> int:
@@ -55,7 +56,7 @@ def evaluate(arguments: Namespace) -> int:
     from ds_latent.api import evaluation
     from ds_latent.evaluation.table import render
 
-    columns = {role: getattr(arguments, f"data.columns.{role}") for role in ("question", "answer")}
+    columns = _columns(arguments)
     if any(columns.values()) and not arguments.data:
         raise UserError("--data.columns applies to --data; a set in --config has its own `columns`")
     names = "matcher parts samples temperature seed max_thoughts against token_budget out"
@@ -64,6 +65,30 @@ def evaluate(arguments: Namespace) -> int:
         arguments.model, _named_sets(arguments), columns=columns, **options
     )
     print(json.dumps(scores) if arguments.json else render(scores))
+    return 0
+
+
+def probe(arguments: Namespace) -> int:
+    from ds_latent.api import evaluation
+    from ds_latent.evaluation.table import render_probe
+
+    names = "matcher", "parts", "seed", "token_budget"
+    options = {name: getattr(arguments, name) for name in names}
+    report = evaluation.probe(
+        arguments.model, arguments.data, columns=_columns(arguments), **options
+    )
+    print(json.dumps(report) if arguments.json else render_probe(report))
+    return 0
+
+
+def task(arguments: Namespace) -> int:
+    out = claim_model_folder(arguments.out)
+    given = {name: getattr(arguments, name) for name in OPTIONS if name in arguments}
+    with _progress(), progress.working(f"Writing {out}", routine=True):
+        made = make_task(arguments.name, arguments.seed, given)
+        write_task(made, out, arguments.seed)
+    sizes = ", ".join(f"{len(rows)} in {name}.jsonl" for name, rows in made.splits.items())
+    print(f"Wrote {out}: {sizes}, and an untrained model in {out / 'model'}")
     return 0
 
 
@@ -155,6 +180,10 @@ def _spawn_ranks(arguments: Namespace) -> int | None:
         for number in stop_signals():
             signal.signal(number, lambda *_: None)
     return None
+
+
+def _columns(arguments: Namespace) -> dict[str, str | None]:
+    return {role: getattr(arguments, f"data.columns.{role}") for role in ("question", "answer")}
 
 
 def _named_sets(arguments: Namespace) -> dict[str, Any]:

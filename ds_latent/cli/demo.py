@@ -14,9 +14,10 @@ from ds_latent.common import files
 from ds_latent.common.errors import UserError
 from ds_latent.report.page import write_report
 from ds_latent.runs.run_folder import read_lines
-from ds_latent.tasks.arithmetic import draw_splits
+from ds_latent.tasks.arithmetic import arithmetic
+from ds_latent.tasks.catalog import write_task
 
-SPLITS = {"sft": 1000, "test": 1000, "val": 250, "rl": 12000}
+_TASK = {"length": 3, "worked": 250}
 _MARKER = "demo.json"
 _FORMAT = 1
 _SHOWN = 4
@@ -34,6 +35,7 @@ def run_demo(out: Path) -> int:
                 "eval", out / stage / "model", "--data", out / "data/test.jsonl", "--out", rows
             )
             results[stage] = read_lines(rows)
+        _ds_latent("probe", out / "rl/model", "--data", out / "data/test.jsonl")
     except subprocess.CalledProcessError as failure:
         return failure.returncode
     print("\nThe RL model's thoughts, decoded by the explainer:")
@@ -44,7 +46,7 @@ def run_demo(out: Path) -> int:
         100 * sum(r["accuracy"] for r in rows) / len(rows) for rows in results.values()
     )
     print(
-        f"\nAccuracy on {SPLITS['test']} unseen problems: {before:.1f}% after SFT, "
+        f"\nAccuracy on {len(results['rl'])} unseen problems: {before:.1f}% after SFT, "
         f"{after:.1f}% after RL ({after - before:+.1f} points)"
     )
     print(f"Open the report: {write_report(out / 'rl')}")
@@ -53,23 +55,17 @@ def run_demo(out: Path) -> int:
 
 
 def set_up(out: Path) -> None:
-    """Write the data, the untrained models and the two configs, unless they are there."""
+    """Write the data, the untrained model and the two configs, unless they are there."""
     marker = out / _MARKER
     if marker.exists() and json.loads(marker.read_bytes())["ready"]:
         return
     if not marker.exists() and out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and holds no demo; choose a new or empty folder with --out")
-    from ds_latent.tasks.tiny_models import write_tiny_llama
-
-    (out / "data").mkdir(parents=True, exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
     files.write_manifest(marker, _FORMAT, {"ready": False})
-    for name, problems in draw_splits(SPLITS, seed=0).items():
-        files.write_text(out / "data" / f"{name}.jsonl", files.json_lines(problems))
-    root = out.resolve()
-    write_tiny_llama(root / "base/policy", layers=2)
-    write_tiny_llama(root / "base/explainer", layers=1)
+    write_task(arithmetic(**_TASK), (root := out.resolve()) / "data")
     models = {
-        "sft": {"path": str(root / "base/policy"), "explainer": str(root / "base/explainer")},
+        "sft": {"path": str(root / "data/model"), "explainer_layers": 1},
         "rl": {"path": str(root / "sft/model")},
     }
     for stage, model in models.items():

@@ -98,6 +98,18 @@ def publish_folder(draft: Path, path: Path) -> None:
     sync(path.parent)
 
 
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """Yields an empty draft to fill, which then takes the place of `folder`."""
+    draft = partial(folder := folder.resolve())
+    try:
+        with writing(folder):
+            yield empty_folder(draft)
+            publish_folder(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def write_manifest(path: Path, format_version: int, content: dict[str, Any]) -> None:
     libraries = {
         name: version(name) for name in ("ds-latent", "torch", "transformers", "deepspeed")

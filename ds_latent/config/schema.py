@@ -104,6 +104,8 @@ class ModelConfig(Section):
     """A hub name, a Hugging Face folder or a ds-latent model folder."""
     explainer: Source | None = None
     """The causal LM that the explainer starts from. Default: the same as the policy."""
+    explainer_layers: Count | None = None
+    """Keep only so many of that LM's first layers, which makes the explainer cheaper."""
     initial_log_variance: Number = -4.0
     """The bias of a new latent head's log-variance."""
     lora_rank: Count | None = None
@@ -259,6 +261,15 @@ class SftConfig(Section):
     """The weight of the explainer's loss. At 0 the model has no explainer."""
     kl_weight: NonNegative = 0.001
     """The weight of KL(latent || N(0, I))."""
+    forced_share: Annotated[NonNegative, Field(le=1)] = 0.0
+    """The share of the run, from its start, that feeds forced codes in place of the latent loop."""
+    code_weight: NonNegative = 5.0
+    """With sft.forced_share: the weight of each latent's squared error against its code."""
+    numbered_codes: bool = False
+    """With sft.forced_share: a code also says which thought it is. That helps where a step does not
+    show its place in the question."""
+    transplant: bool = False
+    """Score an answer behind another question, once all its steps are thoughts."""
     dropout: bool = False
     """Use the models' own dropout. Results then depend on the number of ranks."""
 
@@ -270,6 +281,12 @@ class SftConfig(Section):
 
 
 class RlConfig(Section):
+    objective: Literal["grpo", "likelihood"] = "grpo"
+    """grpo learns from any reward. likelihood raises that of the gold answer, with one rollout
+    a problem."""
+    anchor_weight: NonNegative | None = None
+    """The weight of the loss that holds each thought to the explainer's reading of it.
+    Default: 1 under likelihood, and 0 under grpo."""
     group_size: Annotated[Whole, Field(ge=2)] = 8
     """Rollouts for each problem, at least 2: an advantage compares them."""
     updates_per_step: Count = 1
@@ -365,7 +382,7 @@ class PartsConfig(Section):
     losses: Annotated[list[PartConfig], BeforeValidator(as_list)] = []
     """Loss terms to add to the method's own."""
     method: PartConfig | None = None
-    """What a step does with its problems. Default: SFT or GRPO, by the command."""
+    """What a step does with its problems. Default: by the command and rl.objective."""
     callbacks: Annotated[list[PartConfig], BeforeValidator(as_list)] = []
     """Code that watches the run, and may end it."""
 

@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 
+from ds_latent.data.problems import Problem
 from ds_latent.data.solutions import ANSWER_MARK
 
 
 def text_after_thoughts(steps: Sequence[str], answer: str | None) -> str:
     return "".join(f"{step}\n" for step in steps) + f"{ANSWER_MARK} {answer}"
+
+
+def answered(problem: Problem) -> str:
+    return text_after_thoughts((), problem.answer)
+
+
+def worked(problem: Problem) -> str:
+    return text_after_thoughts(problem.steps or (), problem.answer)
 
 
 def extract_answer(output: str) -> str | None:

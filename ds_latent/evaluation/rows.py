@@ -61,9 +61,18 @@ def grade_rows(
                 "output": generation.output,
                 "answer": generation.answer,
                 **measures(generation, grade),
+                **_worked_steps(problem.steps, generation.thoughts),
             }
         )
     return rows
+
+
+def _worked_steps(steps: Sequence[str] | None, thoughts: Sequence[str] | None) -> Row:
+    """A true equation can be beside the point, so thoughts are also held against the steps."""
+    if steps is None or thoughts is None:
+        return {"n_steps": 0, "n_worked": 0}
+    same = ("".join(a.split()) == "".join(b.split()) for a, b in zip(steps, thoughts, strict=False))
+    return {"n_steps": len(steps), "n_worked": sum(same)}
 
 
 def summarise(rows: Sequence[Row]) -> Row:
@@ -77,13 +86,16 @@ def summarise(rows: Sequence[Row]) -> Row:
         "accuracy": accuracy,
         "accuracy_interval": None if accuracy is None else list(wilson(accuracy, graded)),
         **means,
+        "worked_steps": share([row["n_worked"] for row in rows], [row["n_steps"] for row in rows]),
         "timed_out": sum(row["timed_out"] for row in rows),
     }
 
 
 def describe(summary: Row) -> str:
-    keys = ("accuracy", "format", "coherence", "true_equations")
+    keys = ("accuracy", "format", "coherence", "true_equations", "worked_steps")
     words = [f"{k.replace('_', ' ')} {summary[k]:.1%}" for k in keys if summary[k] is not None]
+    if (follows := summary.get("follows_latents")) is not None:
+        words.insert(1, f"follows its latents {follows:.1%}")
     words.append(f"{summary['n_thoughts']:.2f} thoughts")
     return ", ".join(words + caveats(summary))
 

@@ -1,7 +1,9 @@
-"""An evaluation's report as text."""
+"""An evaluation's report, or a probe's, as text."""
 
 from ds_latent.common.tables import markdown_table
 from ds_latent.evaluation.rows import Row, caveats
+
+_FILLINGS = {"mean": "the mean", "noise": "noise"}
 
 
 def render(report: Row) -> str:
@@ -12,6 +14,39 @@ def render(report: Row) -> str:
         text.append(markdown_table([_rival_cells(name, s["against"]) for name, s in lines]))
     text += [f"{name}: {', '.join(caveats(s))}" for name, s in sets if caveats(s)]
     return "\n\n".join(text)
+
+
+def render_probe(report: Row) -> str:
+    moved = report["transplant"]
+    steps = f", worked steps {_percent(report['worked_steps'])}" * bool(report["worked_steps"])
+    text = [
+        f"{report['count']} problems: accuracy {_estimate(report, 'accuracy')}, "
+        f"{report['n_thoughts']:.2f} thoughts{steps}. In brackets are 95% intervals."
+    ]
+    if moved["pairs"]:
+        text.append(f"Behind another question, in {moved['pairs']} pairs, the answer follows")
+        names = {"latents": "the latents", "question": "the question", "neither": "neither"}
+        text.append(markdown_table([{name: _estimate(moved, key) for key, name in names.items()}]))
+    else:
+        text.append("No transplant: that needs thoughts, and two problems answered differently.")
+    tests = [
+        {"test": f"answer after at most {line['thoughts']} thoughts", **line}
+        for line in report["early_exit"]
+    ] + [
+        {"test": f"{_which(line['thought'])} replaced by {_FILLINGS[line['by']]}", **line}
+        for line in report["replacement"]
+    ]
+    cells = [{"test": line["test"], "accuracy": _estimate(line, "accuracy")} for line in tests]
+    return "\n\n".join([*text, markdown_table(cells)])
+
+
+def _which(thought: int | str) -> str:
+    return "all thoughts" if thought == "all" else f"thought {thought}"
+
+
+def _estimate(row: Row, key: str) -> str:
+    low, high = row[f"{key}_interval"]
+    return f"{row[key]:.1%} ({100 * low:.1f} to {100 * high:.1f})"
 
 
 def _cells(name: str, summary: Row) -> dict[str, str]:
@@ -29,6 +64,7 @@ def _cells(name: str, summary: Row) -> dict[str, str]:
         "tokens": f"{summary['n_tokens']:.2f}",
         "coherence": _percent(summary["coherence"]),
         "true equations": _percent(summary["true_equations"]),
+        "worked steps": _percent(summary["worked_steps"]),
     }
 
 

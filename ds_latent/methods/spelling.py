@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ds_latent.common.cache import cached
 from ds_latent.common.errors import UserError
-from ds_latent.data.outputs import extract_answer, text_after_thoughts
+from ds_latent.data.outputs import answered, extract_answer, text_after_thoughts
 from ds_latent.data.problems import Problem
 from ds_latent.data.solutions import ANSWER_MARK
 from ds_latent.data.training_data import TrainingData
@@ -46,15 +46,19 @@ def check_worked(data: TrainingData, spec: ModelSpec) -> None:
 
 def check_any_answer(problems: Sequence[Problem], spec: ModelSpec) -> None:
     """RL teaches no answer as it is written, and learns from any that it can reach."""
-    answers = _spell(spec.policy, problems, _answer)
+    answers = _spell(spec.policy, problems, answered)
     if not _keeps_answer(first := next(answers)) and not any(map(_keeps_answer, answers)):
         raise _refusal(first, "model", "any answer")
 
 
-def _check_worked(problems: Sequence[Problem], spec: ModelSpec, has_steps: bool) -> None:
-    for spelling in _spell(spec.policy, problems, _answer):
+def check_answers(problems: Sequence[Problem], spec: ModelSpec) -> None:
+    for spelling in _spell(spec.policy, problems, answered):
         if not _keeps_answer(spelling):
             raise _refusal(spelling, "model", "the answer")
+
+
+def _check_worked(problems: Sequence[Problem], spec: ModelSpec, has_steps: bool) -> None:
+    check_answers(problems, spec)
     writers = {"model": spec.policy} if has_steps else {}
     if writers and spec.explainer:
         writers["explainer"] = spec.explainer
@@ -71,10 +75,6 @@ def _spell(
         part = problems[start : start + _ROWS_AT_ONCE]
         texts = [text_of(problem) for problem in part]
         yield from map(_Spelling, part, texts, lm_spec.respell(texts))
-
-
-def _answer(problem: Problem) -> str:
-    return text_after_thoughts((), problem.answer)
 
 
 def _keeps_answer(spelling: _Spelling) -> bool:

@@ -16,6 +16,14 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return text
 
 
+def keep_layers(config: PreTrainedConfig, count: int | None) -> None:
+    """Cut a config down to its first `count` layers, if it has more."""
+    if count and count < config.num_hidden_layers:
+        config.num_hidden_layers = count
+        if kinds := vars(config).get("layer_types"):
+            config.layer_types = kinds[:count]
+
+
 def ropes(config: PreTrainedConfig) -> list[dict]:
     """The rotary embedding's parameters: one set, or one for each kind of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}

@@ -7,12 +7,15 @@ from typing import Any
 
 from ds_latent.common.errors import UserError
 from ds_latent.common.user_code import load, own_name
+from ds_latent.model.codes import CodeHead
 from ds_latent.model.latents import GaussianHead, HiddenState
 from ds_latent.model.parts import MODEL_KINDS, Part, as_json
 from ds_latent.model.settings import PartRecord
 from ds_latent.model.stop_rules import FixedCount, StopHead
 
-BUILT_IN_PARTS = {kind.__name__: kind for kind in (GaussianHead, HiddenState, StopHead, FixedCount)}
+BUILT_IN_PARTS: dict[str, type[Part]] = {
+    kind.__name__: kind for kind in (GaussianHead, CodeHead, HiddenState, StopHead, FixedCount)
+}
 
 
 def make_part(name: str, options: Mapping[str, Any], role: str) -> Any:

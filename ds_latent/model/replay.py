@@ -10,6 +10,7 @@ from torch import Tensor
 from ds_latent.model.kernels.indices import integers, pack, send, spans, take
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, tree_numbers, trunks
 from ds_latent.model.noise import latent_noise
+from ds_latent.model.parts import Distribution
 from ds_latent.model.policy import Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
 from ds_latent.model.thinking import Thinking
@@ -54,16 +55,26 @@ def replay(
     trajectories: Sequence[Trajectory],
     latents: Tensor | None = None,
     temperature: float = 1.0,
+    teacher: Distribution | None = None,
 ) -> Replay:
     """Given `latents`, [drawn, width], are fixed inputs, and one pass does. Otherwise the latent
-    loop runs with each trajectory's own noise, and gradients flow through it."""
+    loop runs with each trajectory's own noise, and gradients flow through it.
+
+    With a `teacher`, draws from that are fed in one pass, and the result's latents are the model's
+    own draws after them.
+    """
     batch = _Batch(policy, limits, trajectories)
-    if latents is None and policy.loop and limits.max_latents:
+    if teacher:
+        noise = batch.noise(torch.arange(len(batch.slot)))
+        latents = teacher.sample(noise)
+    elif latents is None and policy.loop and limits.max_latents:
         latents = batch.run_own_loop(limits.max_latents)
     if latents is None:
         distribution, latents, text_hidden = batch.run_loop()
     else:
-        distribution, text_hidden = batch.run_once(latents)
+        sources, text_hidden = batch.run_once(take(latents, batch.is_fed))
+        distribution = policy.next_latent(sources)
+        latents = distribution.sample(noise) if teacher else latents
     is_asked = batch.slot % limits.per_thought == 0
     decisions, thought = (
         (~batch.is_fed[is_asked]).long(),
@@ -81,6 +92,14 @@ def replay(
         token_log_probs=pick(token_log_probs(policy.lm, text_hidden, temperature), batch.targets),
         hidden=text_hidden,
     )
+
+
+def text_log_probs(
+    policy: Policy, limits: RolloutLimits, trajectories: Sequence[Trajectory], fed: Tensor
+) -> Tensor:
+    """[tokens], with `fed`, [latents, width], as the trajectories' thoughts."""
+    batch = _Batch(policy, limits, trajectories)
+    return pick(token_log_probs(policy.lm, batch.run_once(fed)[1]), batch.targets)
 
 
 class _Batch:
@@ -103,33 +122,39 @@ class _Batch:
         self.prompt_end = (prompt_lengths.cumsum(0) - 1)[self.tree]
 
         n_latents = [trajectory.n_thoughts * limits.per_thought for trajectory in trajectories]
-        self.depth, self.n_latents = max(n_latents), integers(n_latents)
+        self.depth, self.n_latents = max(n_latents, default=0), integers(n_latents)
         self.latent_owner, self.slot = spans((self.n_latents + 1).clamp(max=limits.max_latents))
         self.is_fed = self.slot < self.n_latents[self.latent_owner]
 
         self.targets, lengths = pack([trajectory.tokens for trajectory in trajectories])
-        self.text_ids, _ = pack([[limits.end_latent, *p.tokens[:-1]] for p in trajectories])
+        self.text_ids, _ = pack([[limits.end_latent, *p.tokens][:-1] for p in trajectories])
         trajectory, offset = spans(lengths)
         self.text_places = self._after_prompt(trajectory, self.n_latents[trajectory] + offset)
+
+    def noise(self, drawn: Tensor) -> Tensor:
+        """[drawn, width], for the drawn latents of these numbers."""
+        keys, slots = self.keys[self.latent_owner[drawn]], self.slot[drawn]
+        keys, slots = send(torch.stack([keys, slots]), self.policy.lm.device)
+        return latent_noise(keys, slots, self.policy.width)
 
     def run_own_loop(self, slots: int) -> Tensor:
         """The drawn latents, as the policy's `Loop` part computes them."""
         every = Thinking(self.policy, self.prompts, self.tree, self.keys, slots).run()
         return take(every.flatten(0, 1), self.latent_owner * slots + self.slot)
 
-    def run_once(self, latents: Tensor) -> tuple[Any, Tensor]:
-        """The latents' distribution, and the texts' hidden states."""
+    def run_once(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """From the fed latents: the hidden states that draw each latent, and those of the texts."""
         n_prompt, n_text = len(self.prompt_ids), len(self.text_ids)
         embedded = self.policy.embed(torch.cat([self.prompt_ids, self.text_ids]))
         fed = self._after_prompt(self.latent_owner[self.is_fed], self.slot[self.is_fed])
         hidden = self.cache.extend(
-            torch.cat([embedded, take(latents, self.is_fed).to(embedded.dtype)]),
+            torch.cat([embedded, latents.to(embedded.dtype)]),
             Places.join(self.prompt_places, self.text_places, fed),
         )
         # A first latent comes from its prompt's end, and the others from the latent before.
         previous = n_prompt + n_text + self.is_fed.cumsum(0) - self.is_fed.long() - 1
         source = torch.where(self.slot == 0, self.prompt_end[self.latent_owner], previous)
-        return self.policy.next_latent(take(hidden, source)), hidden[n_prompt : n_prompt + n_text]
+        return take(hidden, source), hidden[n_prompt : n_prompt + n_text]
 
     def run_loop(self) -> tuple[Any, Tensor, Tensor]:
         """Latent by latent: their distribution, the latents, and the texts' hidden states."""
@@ -142,8 +167,7 @@ class _Batch:
         by_time = self.slot.argsort(stable=True)
         sizes = torch.bincount(self.slot, minlength=self.depth + 1).tolist()
         owner, is_fed = self.latent_owner[by_time], self.is_fed[by_time]
-        keys, slots = send(torch.stack([self.keys[owner], self.slot[by_time]]), hidden.device)
-        noise = latent_noise(keys, slots, policy.width)
+        noise = self.noise(by_time)
         by_slot = list(zip(*(part.split(sizes) for part in (owner, is_fed, noise)), strict=True))
         distributions, drawn = [], []
 

@@ -13,7 +13,7 @@ from ds_latent.common.errors import UserError, first_line
 from ds_latent.common.files import short_name
 from ds_latent.config.schema import CHAT, Config
 from ds_latent.data.seen import read_seen, write_seen
-from ds_latent.model.architecture import rope_switch, text_config
+from ds_latent.model.architecture import keep_layers, rope_switch, text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.latents import GaussianHead, HiddenState
 from ds_latent.model.part_records import require_parts
@@ -117,7 +117,9 @@ class ModelSpec:
         return ModelSpec(settings, read_lm_spec(folder / POLICY), explainer, read_seen(folder))
 
     @staticmethod
-    def of_language_models(policy: str, explainer: str | None) -> "ModelSpec":
+    def of_language_models(
+        policy: str, explainer: str | None, explainer_layers: int | None = None
+    ) -> "ModelSpec":
         lm_spec = read_lm_spec(policy)
         lm_spec.tokenizer.add_tokens(LATENT_TOKENS, special_tokens=True)
         # Some models have spare rows already.
@@ -126,6 +128,8 @@ class ModelSpec:
             base_model=short_name(policy), wraps_prompt=False, knows_all_seen=True
         )
         reader = read_lm_spec(explainer) if explainer else None
+        if reader:
+            keep_layers(reader.config, explainer_layers)
         return ModelSpec(settings, lm_spec, reader, seen=np.empty(0, np.int64))
 
     def configured(self, config: Config) -> "ModelSpec":

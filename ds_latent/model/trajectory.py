@@ -24,6 +24,10 @@ class Trajectory:
     def load(self, per_thought: int) -> Load:
         return Load(self.group, len(self.prompt), self.n_thoughts * per_thought + len(self.tokens))
 
+    def n_drawn(self, limits: RolloutLimits) -> int:
+        """Its latents, with the one that triggers the stop unless that is forced."""
+        return min(self.n_thoughts * limits.per_thought + 1, limits.max_latents)
+
     def n_decisions(self, limits: RolloutLimits) -> int:
         """Of the stop head. A forced stop is none."""
         return min(self.n_thoughts + 1, limits.thought_limit)
@@ -41,6 +45,6 @@ class Trace(NamedTuple):
     @staticmethod
     def blank(trajectory: Trajectory, limits: RolloutLimits, width: int) -> "Trace":
         zeros = partial(np.zeros, dtype=np.float32)
-        drawn = min(trajectory.n_thoughts * limits.per_thought + 1, limits.max_latents)
+        drawn = trajectory.n_drawn(limits)
         decisions, tokens = trajectory.n_decisions(limits), len(trajectory.tokens)
         return Trace(zeros((drawn, width)), zeros(drawn), zeros(decisions), zeros(tokens))

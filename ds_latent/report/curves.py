@@ -37,11 +37,15 @@ class _Chart(NamedTuple):
 
 
 _CHARTS = [
-    _Chart("Accuracy", ["accuracy"], ["accuracy"]),
+    _Chart("Accuracy", ["accuracy"], ["accuracy", "follows_latents"]),
     _Chart("Reward", ["reward"]),
     _Chart("Loss", ["loss", "*_loss", "kl"], axis="log"),
     _Chart("Thoughts used", ["n_thoughts"], ["n_thoughts"]),
-    _Chart("Explanations", ["coherence", "true_equations"], ["coherence", "true_equations"]),
+    _Chart(
+        "Explanations",
+        ["coherence", "true_equations"],
+        ["coherence", "true_equations", "worked_steps"],
+    ),
     _Chart("Seconds a step, by phase", ["perf/*_seconds"], axis="stacked"),
     _Chart("Tied groups, format and clipping", ["tied_groups", "format", "clipped_*"]),
     _Chart("Your rewards", ["reward/*", "extra/*"]),

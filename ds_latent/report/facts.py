@@ -17,6 +17,7 @@ def facts(steps: Sequence[Line], evaluations: Sequence[Line], best: int | None) 
     # A resumed run may evaluate on other problems, whose figures do not compare.
     alike = [line for line in evaluations if _problems(line) == _problems(latest)]
     found |= _change(alike, "accuracy", f"accuracy on {_problems(latest)}", ".1%")
+    found |= _change(alike, "follows_latents", "answers that follow transplanted latents", ".1%")
     for line in evaluations:
         if line["step"] == best:
             caption = f"best: {line['accuracy']:.1%} at stage {line['stage']}"

@@ -1,30 +1,35 @@
-"""The demo's task: short chains of additions and subtractions that stay within 0 to 19."""
+"""Chains of additions and subtractions that stay within 0 to 19."""
 
 import random
-from typing import Any
+
+from ds_latent.tasks.task import Row, Shape, Task, deal, numbers
 
 LARGEST = 19
+WORDS = ["<<", ">>", "+", "-", "=", *numbers(range(LARGEST + 1))]
 
 
-def draw_problem(rng: random.Random, longest: int) -> dict[str, Any]:
+def arithmetic(
+    seed: int = 0, length: int = 5, worked: int = 1000, worked_length: int | None = None
+) -> Task:
+    """Problems have 1 to `length` operations, and the worked ones at most `worked_length`."""
+
+    def draw(rng: random.Random, split: str) -> Row:
+        return draw_problem(rng, worked_length or length if split == "sft" else length)
+
+    sizes = {"sft": worked, "test": 1000, "val": 250, "rl": 12000}
+    return Task(deal(draw, sizes, seed), WORDS, Shape("llama", layers=2, heads=4, width=96))
+
+
+def draw_problem(rng: random.Random, longest: int) -> Row:
     value = rng.randint(0, LARGEST)
     question, steps = str(value), []
     for _ in range(rng.randint(1, longest)):
-        change = rng.choice([d for d in range(-9, 10) if d and 0 <= value + d <= LARGEST])
+        change = draw_change(rng, value)
         question += f"{change:+d}"
         steps.append(f"<<{value}{change:+d}={value + change}>>")
         value += change
     return {"question": question, "steps": steps, "answer": str(value)}
 
 
-def draw_splits(
-    sizes: dict[str, int], seed: int, longest: int = 3
-) -> dict[str, list[dict[str, Any]]]:
-    """No question occurs twice. Short chains are few, so earlier splits get most of them."""
-    rng = random.Random(seed)
-    distinct: dict[str, dict[str, Any]] = {}
-    while len(distinct) < sum(sizes.values()):
-        problem = draw_problem(rng, longest)
-        distinct.setdefault(problem["question"], problem)
-    problems = iter(distinct.values())
-    return {name: [next(problems) for _ in range(size)] for name, size in sizes.items()}
+def draw_change(rng: random.Random, value: int) -> int:
+    return rng.choice([d for d in range(-9, 10) if d and 0 <= value + d <= LARGEST])

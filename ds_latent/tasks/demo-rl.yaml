@@ -1,13 +1,13 @@
 # The demo's RL. The demo adds the paths.
-prompt:
-  max_answer_tokens: 4
 train:
-  steps: 600
-  batch_size: 16
-  lr: 1.0e-4
+  steps: 500
+  batch_size: 64
+  lr: 3.0e-4
+  lr_schedule: cosine
+  warmup_steps: 10
 rl:
-  group_size: 8
+  objective: likelihood
 eval:
-  every: 200
+  every: 100
 engine:
   precision: fp32

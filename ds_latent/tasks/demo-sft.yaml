@@ -3,16 +3,17 @@ latent:
   per_thought: 2
   max_thoughts: 3
 prompt:
-  max_answer_tokens: 20
+  max_answer_tokens: 4
   max_explanation_tokens: 10
 train:
-  steps: 1800
+  steps: 1200
   batch_size: 64
   lr: 2.0e-3
   warmup_steps: 20
 sft:
-  steps_per_stage: 150
+  forced_share: 1
+  transplant: true
 eval:
-  every: 300
+  every: 200
 engine:
   precision: fp32

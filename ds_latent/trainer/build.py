@@ -26,8 +26,8 @@ from ds_latent.model.io.weights import (
     blank_lm,
     distinct_weights,
     load_fitting,
-    load_lm,
     new_policy,
+    starting_lm,
 )
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
@@ -85,7 +85,8 @@ def starting_reasoner(
     else:
         policy = new_policy(spec, model)
         if spec.explainer:
-            explainer = Explainer(load_lm(model.explainer or model.path), policy.width)
+            lm = starting_lm(model.explainer or model.path, model.explainer_layers)
+            explainer = Explainer(lm, policy.width)
     return LatentReasoner(spec, policy, explainer)
 
 

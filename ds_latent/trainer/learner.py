@@ -21,7 +21,6 @@ from ds_latent.model.noise import noise_key
 from ds_latent.model.parts import Part, changing_buffers
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
-from ds_latent.model.replay import replay
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
 from ds_latent.runs.restore import METHOD
 from ds_latent.trainer.build import recompute_layers, trained_networks
@@ -102,7 +101,7 @@ class Learner:
 
         def loss(micro: MicroBatch) -> Tensor:
             own = micro_examples(examples, micro)
-            result = replay(self.reasoner.policy, limits, [example.trajectory for example in own])
+            result = self.method.replay(self, own, step)
             return means.loss(Batch(own, result, self.reasoner, step.number), len(micro.rows))
 
         with step.watch.phase("update"):
@@ -115,7 +114,8 @@ class Learner:
             self.engine.module.eval()
         with step.watch.phase("optimizer"):
             norms = [self.engine.step(step.lr)] if examples else []
-        return Outcome(means.metrics(), norms, total(loads), imbalance(loads, ranks, world.size))
+        spread = imbalance(loads, ranks, world.size)
+        return Outcome(means.metrics(), norms, total(loads), spread, ranks)
 
     @property
     def user_terms(self) -> dict[str, Any]:

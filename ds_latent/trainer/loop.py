@@ -15,8 +15,7 @@ from ds_latent.common.errors import SharedError, UserError
 from ds_latent.common.stopwatch import Stopwatch, peak_memory_mib
 from ds_latent.data.problems import Problem
 from ds_latent.distributed.signals import StopRequest
-from ds_latent.evaluation.rows import describe, grade_rows, summarise
-from ds_latent.model.decoding import Request
+from ds_latent.evaluation.rows import describe
 from ds_latent.runs.checkpoints import Checkpoint
 from ds_latent.runs.export import export_checkpoint
 from ds_latent.runs.run_folder import SAVED, Line, best_step, read_lines
@@ -26,10 +25,9 @@ from ds_latent.trainer.method import Outcome, Step
 from ds_latent.trainer.overview import overview
 from ds_latent.trainer.result import Result
 from ds_latent.trainer.run import Run
+from ds_latent.trainer.validation import validate
 
 MOST_BROKEN_UPDATES = 5
-# An evaluation looks for a stop request after so many problems a rank.
-EVALUATION_ROUND = 128
 
 
 class Trainer:
@@ -73,7 +71,9 @@ class Trainer:
         plan, order = run.start.plan, run.inputs.order
         lr = plan.lr(self.config.train, number)
         stage, epoch = (clock(number) != clock(number - 1) for clock in (plan.stage, order.epoch))
-        step = Step(number, problems, lr, self.target, stage, epoch, watch, is_worst_case)
+        step = Step(
+            number, problems, lr, self.target, stage, epoch, watch, plan.horizon, is_worst_case
+        )
         with progress.working(f"Taking step {number} of {self.target}", routine=number > 1):
             outcome = method.step(self.learner, step)
             self.learner.share_buffers()
@@ -93,20 +93,11 @@ class Trainer:
         return line
 
     def evaluate(self, problems: Sequence[Problem]) -> Line | None:
-        """Each problem once, on one rank. None if a stop was asked for before the end."""
-        learner, world, rows = self.learner, self.world, []
+        """None if a stop was asked for before the end."""
         with progress.working(f"Evaluating step {self.step}", len(problems)) as task:
-            for start in range(0, len(problems), EVALUATION_ROUND * world.size):
-                if self.stop_reason():
-                    return None
-                shared = problems[start : start + EVALUATION_ROUND * world.size]
-                own = shared[world.rank :: world.size]
-                prompts = learner.spec.prompts([problem.question for problem in own])
-                said = learner.roll_out([Request(i, p, [0]) for i, p in enumerate(prompts)], None)
-                learner.explain(said)
-                rows += world.each(partial(grade_rows, own, said, self.run.inputs.grader))
-                task.done += len(shared)
-        summary = summarise([row for found in world.gather(rows) for row in found])
+            grader = self.run.inputs.grader
+            if not (summary := validate(self.learner, problems, grader, self.stop_reason, task)):
+                return None
         _, split, seen = self.run.validation
         return {"step": self.step, "stage": self._stage, "split": split, "seen": seen, **summary}
 

@@ -12,10 +12,12 @@ from ds_latent.data.problems import Problem
 from ds_latent.data.schedule import Schedule
 from ds_latent.data.training_data import TrainingData
 from ds_latent.model.parts import Part
+from ds_latent.model.replay import Replay, replay
 from ds_latent.model.spec import ModelSpec
 from ds_latent.rewards.grading import Grader
 from ds_latent.trainer.lengths import token_counts
 from ds_latent.trainer.schedules import Plan
+from ds_latent.trainer.terms import Example
 
 if TYPE_CHECKING:
     from ds_latent.trainer.learner import Learner
@@ -34,6 +36,8 @@ class Step:
     starts_stage: bool
     starts_epoch: bool
     watch: Stopwatch
+    horizon: int
+    """The target that the schedules were planned for. Raising the target leaves it."""
     is_worst_case: bool = False
     """`ds-latent check` wants the most that a step can cost, so skip no work."""
 
@@ -49,6 +53,8 @@ class Outcome:
     """Tokens and latents that the step trained on or sampled, with each prompt counted once."""
     imbalance: float | None = None
     """The busiest rank's load in the update, over the mean."""
+    ranks: Sequence[int] = ()
+    """From `learner.minimise`: where each example was trained on."""
     rollout_lines: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -78,6 +84,10 @@ class Method(Part):
 
     def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
         """Read the settings, and refuse bad ones, before any model loads."""
+
+    def model_parts(self, config: Config) -> list[Part]:
+        """The latent, stop rule or loop that a plain LM gets, unless the user gives another."""
+        return []
 
     def plan(
         self,
@@ -113,6 +123,11 @@ class Method(Part):
 
     def start(self, learner: "Learner") -> None:
         """Called once the engines run, before a job's first step."""
+
+    def replay(self, learner: "Learner", examples: Sequence[Example], step: Step) -> Replay:
+        """A micro-batch's forward pass in `learner.minimise`."""
+        trajectories = [example.trajectory for example in examples]
+        return replay(learner.reasoner.policy, learner.spec.limits, trajectories)
 
     def step(self, learner: "Learner", step: Step) -> Outcome:
         """Runs on every rank, and must make the same calls to the learner on each."""

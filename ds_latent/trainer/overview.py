@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ds_latent.data.training_data import Validation
+from ds_latent.model.io.weights import has_no_weights
 from ds_latent.trainer.inputs import Inputs
 from ds_latent.trainer.start import Start
 
@@ -15,6 +16,9 @@ def overview(inputs: Inputs, start: Start, validation: Validation) -> Iterator[s
         f"{config.train.batch_size} a step ({round(per_epoch, 2):g} steps an epoch), "
         f"to step {target}"
     )
+    for source in filter(None, (config.model.path, config.model.explainer)):
+        if not start.checkpoint and has_no_weights(source):
+            yield f"{source} holds no weights, so it is trained from scratch"
     if config.train.steps and config.train.epochs:
         yield f"train.steps ({target}) wins over train.epochs ({config.train.epochs:g})"
     if validation.seen:

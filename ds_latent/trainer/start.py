@@ -89,6 +89,8 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
             )
     inputs.grader.require_choice(config.model.path, source.settings.matcher, "reward.matcher")
     inherited = {kind: r for kind, r in source.settings.parts.items() if kind in MODEL_KINDS}
+    if not is_trained:
+        inherited = {part.kind: part.record() for part in method.model_parts(config)}
     settings = replace(
         spec.settings,
         parts=inherited | inputs.records,
@@ -143,7 +145,7 @@ def _with_parts(spec: ModelSpec, inputs: Inputs) -> ModelSpec:
         record = spec.settings.parts[kind]
         if not (ours := BUILT_IN_PARTS.get(record.name)):
             raise missing_part(inputs.config.model.path, kind, record, f"parts.{kind}")
-        parts[kind] = ours()
+        parts[kind] = ours(**record.options)
     return replace(spec, parts=parts)
 
 
@@ -152,10 +154,11 @@ def _source_spec(inputs: Inputs) -> ModelSpec:
     if not is_model_folder(Path(model.path)):
         refuse_run_folder(Path(model.path))
         explainer = (model.explainer or model.path) if method.needs_explainer else None
-        return ModelSpec.of_language_models(model.path, explainer)
+        return ModelSpec.of_language_models(model.path, explainer, model.explainer_layers)
     spec = read_spec(Path(model.path))
-    if model.explainer:
-        raise UserError(f"model.explainer: the model folder {model.path} brings its own")
+    for key in ("explainer", "explainer_layers"):
+        if getattr(model, key):
+            raise UserError(f"model.{key}: the model folder {model.path} brings its own explainer")
     if method.needs_explainer and not spec.explainer:
         raise UserError(f"{model.path} has no explainer: {method.without_explainer}")
     # One that should learn along and does not would misread the new thoughts.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain
 from typing import ClassVar, Literal
 
 import torch
@@ -12,10 +13,10 @@ from ds_latent.common.balance import Load
 from ds_latent.common.errors import UserError
 from ds_latent.data.problems import Problem
 from ds_latent.distributed.world import World
-from ds_latent.model.kernels.indices import take
+from ds_latent.model.kernels.indices import integers, take
 from ds_latent.model.parts import Part
 from ds_latent.model.reasoner import LatentReasoner
-from ds_latent.model.replay import Replay
+from ds_latent.model.replay import Replay, text_log_probs
 from ds_latent.model.settings import RolloutLimits
 from ds_latent.model.trajectory import Trajectory
 from ds_latent.trainer.microbatches import MicroBatch
@@ -36,6 +37,8 @@ class Example:
     explanations: Sequence[list[int]] = field(default_factory=list)
     """The explainer's target tokens for each thought, where it is trained."""
     advantage: float = 0.0
+    continuations: Sequence[Trajectory] = ()
+    """Texts to score in a second pass, each after its own prompt and this one's first thoughts."""
 
     def count(self, unit: Unit) -> int:
         trajectory = self.trajectory
@@ -51,7 +54,8 @@ class Example:
         per_thought = self.limits.per_thought
         load = self.trajectory.load(per_thought)
         explained = sum(per_thought + len(tokens) - 1 for tokens in self.explanations)
-        return load._replace(own=load.own + explained)
+        continued = sum(other.load(per_thought).own for other in self.continuations)
+        return load._replace(own=load.own + explained + continued)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,20 @@ class Batch:
         """Those that were fed: [thoughts, latents in a thought, width], in the model's type."""
         fed = take(self.replay.latents, self.replay.is_fed).to(self.reasoner.policy.lm.dtype)
         return fed.unflatten(0, (-1, self.reasoner.spec.settings.per_thought))
+
+    def first_thoughts(self, counts: Sequence[Sequence[int]]) -> Tensor:
+        """Like `latents`: for each example and each of its `counts`, so many of its thoughts."""
+        starts = accumulate((e.trajectory.n_thoughts for e in self.examples), initial=0)
+        runs = zip(starts, counts, strict=False)
+        rows = (row for start, own in runs for count in own for row in range(start, start + count))
+        return take(self.latents, integers(rows))
+
+    def continuation_log_probs(self) -> Tensor:
+        """[tokens] of all examples' continuations, with gradients through the latents."""
+        each = [example.continuations for example in self.examples]
+        fed = self.first_thoughts([[one.n_thoughts for one in own] for own in each]).flatten(0, 1)
+        policy, limits = self.reasoner.policy, self.reasoner.spec.limits
+        return text_log_probs(policy, limits, list(chain(*each)), fed)
 
 
 class LossTerm(Part):
@@ -102,7 +120,8 @@ def micro_examples(examples: Sequence[Example], micro: MicroBatch) -> list[Examp
     own = [examples[row] for row in micro.rows]
     if filler := micro.filler:
         like = next(e for e in examples if e.trajectory.n_thoughts == filler.n_thoughts)
-        own.append(replace(like, trajectory=filler, explanations=[[0]] * len(like.explanations)))
+        explanations = [[0]] * len(like.explanations)
+        own.append(replace(like, trajectory=filler, explanations=explanations, continuations=()))
     return own
 
 

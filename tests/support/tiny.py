@@ -8,7 +8,8 @@ from safetensors.torch import save_model
 
 from ds_latent.config.loading import load_config
 from ds_latent.model.spec import ModelSpec
-from ds_latent.tasks.arithmetic import draw_splits
+from ds_latent.tasks.arithmetic import draw_problem
+from ds_latent.tasks.task import deal
 from ds_latent.tasks.tiny_models import word_tokenizer
 from ds_latent.trainer.build import starting_reasoner
 
@@ -69,7 +70,7 @@ def write_rows(path, rows):
 
 
 def arithmetic(count):
-    return draw_splits({"rows": count}, seed=1)["rows"]
+    return deal(lambda rng, _: draw_problem(rng, 3), {"rows": count}, seed=1)["rows"]
 
 
 def unseen(count):

@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 from support.runs import REPOSITORY, read_inputs
 
-from ds_latent.cli.demo import SPLITS
 from ds_latent.common.errors import UserError
 from ds_latent.config.loading import dump_config, load_config, load_eval_sets, parse_override
 from ds_latent.data.problems import fingerprint, read_problems
 from ds_latent.distributed.zero_config import zero_config
-from ds_latent.tasks.arithmetic import draw_splits
 
 ROWS = [
     {"question": "Two\u2028lines, ### and é?", "steps": ["<<1+1=2>>"], "answer": "2", "level": 1},
@@ -95,13 +93,6 @@ def test_a_bad_row_is_named(file, row, complaint):
 def test_a_bad_file_is_named(file, content, complaint):
     with pytest.raises(UserError, match=f"data.jsonl.*{complaint}"):
         read_problems(file(content))
-
-
-def test_the_demo_splits_share_no_question_and_their_sums_are_right():
-    rows = [row for split in draw_splits(SPLITS, seed=0).values() for row in split]
-    assert len({row["question"] for row in rows}) == sum(SPLITS.values())
-    for row in rows:
-        assert sum(map(int, re.findall(r"[-+]?\d+", row["question"]))) == int(row["answer"])
 
 
 def test_four_settings_are_enough_and_the_resolved_config_reads_back(file):

@@ -12,7 +12,7 @@ from support.runs import REWARDS, lines
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import RewardConfig
 from ds_latent.data.problems import Problem
-from ds_latent.methods.grpo.records import KEYS
+from ds_latent.methods.rollouts.records import KEYS
 from ds_latent.rewards import answers_match, coherence, latex
 from ds_latent.rewards.grading import Grader
 from ds_latent.rewards.scoring import Scorer

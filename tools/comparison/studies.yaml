@@ -1,4 +1,4 @@
-# Each study changes the demo's recipes. A new idea goes in ideas.py, as a reward or a part.
+# Each study changes the recipes of tasks.py. A new idea goes in ideas.py, as a reward or a part.
 screen:
   tasks: [demo, long]
   split: val

@@ -9,7 +9,6 @@ from typing import Any
 from comparison.tasks import Settings
 from ds_latent import evaluate, train
 from ds_latent.common import files
-from ds_latent.common.averages import mean
 from ds_latent.runs.run_folder import RunFolder, read_lines
 
 
@@ -24,15 +23,8 @@ def run_trial(command: str, settings: Settings, result: Path) -> None:
 def _measure(run: RunFolder, data: Path) -> dict[str, Any]:
     scores = evaluate(run.model, {split: data / f"{split}.jsonl" for split in ("val", "test")})
     seconds = sum(line["perf/seconds"] for line in read_lines(run.metrics))
-    for split, summary in scores["sets"].items():
+    for summary in scores["sets"].values():
         summary["positions"] = summary["n_latents"] + summary["n_tokens"]
         summary["seconds"] = seconds
-        # A true equation can still be beside the point.
-        summary["worked_steps"] = mean(
-            row["thoughts"][place : place + 1] == [step]
-            for row in scores.rows
-            if row["set"] == split and row["thoughts"] is not None
-            for place, step in enumerate(row["steps"])
-        )
     curve = [(line["step"], line["accuracy"]) for line in read_lines(run.evaluations)]
     return scores["sets"] | {"curve": curve}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
-from ds_latent.methods.grpo.rollout import Rollout
+from ds_latent.methods.rollouts.rollout import Rollout
 
 PATIENCE = 10
 _NEARLY_ALL = 0.9

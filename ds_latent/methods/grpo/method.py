@@ -5,9 +5,8 @@ their gradient by one of several estimators (see objective.py). And rewards may 
 through a frozen explainer.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -17,32 +16,27 @@ from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config
 from ds_latent.data.outputs import text_after_thoughts
 from ds_latent.data.problems import Problem
-from ds_latent.data.schedule import Schedule
 from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.grpo.diagnosis import Diagnosis
 from ds_latent.methods.grpo.minibatches import deal, loads
 from ds_latent.methods.grpo.objective import advantages
-from ds_latent.methods.grpo.records import KEYS, rollout_line, rollout_metrics
-from ds_latent.methods.grpo.rollout import Rollout
 from ds_latent.methods.grpo.update import Updater
+from ds_latent.methods.rollouts.method import RolloutMethod
+from ds_latent.methods.rollouts.records import rollout_line, rollout_metrics
+from ds_latent.methods.rollouts.rollout import Rollout
 from ds_latent.methods.spelling import check_any_answer, check_mark
-from ds_latent.model.decoding import Request
-from ds_latent.model.io.weights import LM_PREFIX
-from ds_latent.model.noise import noise_key
-from ds_latent.model.spec import POLICY, ModelSpec
+from ds_latent.model.spec import ModelSpec
 from ds_latent.rewards.grading import Grader
-from ds_latent.rewards.scoring import Scorer
 from ds_latent.trainer.learner import Learner
-from ds_latent.trainer.method import Method, Outcome, Step
+from ds_latent.trainer.method import Outcome, Step
 from ds_latent.trainer.schedules import Plan
 
-_HEAD_LR_FACTOR = 0.1
 
-
-class Grpo(Method):
-    command = "rl"
+class Grpo(RolloutMethod):
     headline = "reward"
-    without_explainer = "set reward.coherence to 0, and use no other reward that reads thoughts"
+    without_explainer = (
+        "set reward.coherence to 0, and use no anchor and no other reward that reads thoughts"
+    )
 
     def step(self, learner: Learner, step: Step) -> Outcome:
         world, own = learner.world, self.collect(learner, step)
@@ -59,65 +53,25 @@ class Grpo(Method):
             warnings=self.diagnosis.observe(rollouts, metrics, step.target),
         )
 
-    def requests(self, learner: Learner, step: Step) -> list[Request]:
-        """A group for each of this rank's problems."""
-        seed, samples = learner.config.run.seed, range(learner.config.rl.group_size)
-        places = range(learner.world.rank, len(step.problems), learner.world.size)
-        prompts = learner.spec.prompts([step.problems[place].question for place in places])
-        return [
-            Request(place, prompt, [noise_key(seed, step.number, place, n) for n in samples])
-            for place, prompt in zip(places, prompts, strict=True)
-        ]
-
     def collect(self, learner: Learner, step: Step) -> list[Rollout]:
-        """Sample and score this rank's groups."""
-        world, rl, size = learner.world, learner.config.rl, learner.config.rl.group_size
-        with step.watch.phase("generate"):
-            generations = learner.roll_out(self.requests(learner, step), rl.temperature)
-        with step.watch.phase("explain"):
-            learner.explain(generations)
-        with step.watch.phase("reward"):
-            pairs = [(step.problems[g.trajectory.group], g) for g in generations]
-            rewards = world.each(lambda: self.scorer(pairs, size))
-        if step.is_worst_case:
-            rewards = [replace(reward, score=row % 2) for row, reward in enumerate(rewards)]
-        rollouts = []
-        for start in range(0, len(pairs), size):
-            group = rewards[start : start + size]
-            scores, read = [r.compared for r in group], [r.from_thoughts for r in group]
+        """This rank's scored groups, with their advantages."""
+        rl, rollouts = learner.config.rl, super().collect(learner, step)
+        for start in range(0, len(rollouts), rl.group_size):
+            group = rollouts[start : start + rl.group_size]
+            scores = [rollout.reward.compared for rollout in group]
+            read = [rollout.reward.from_thoughts for rollout in group]
             whole, parts = (advantages(scores, rl.scale_advantages, part) for part in (None, read))
-            rollouts += [
-                Rollout(
-                    step.number,
-                    g.trajectory.group,
-                    i,
-                    problem,
-                    g,
-                    group[i],
-                    whole[i],
-                    parts[i],
-                    world.rank,
-                )
-                for i, (problem, g) in enumerate(pairs[start : start + size])
-            ]
+            for rollout, advantage, part in zip(group, whole, parts, strict=True):
+                rollout.advantage, rollout.thought_advantage = advantage, part
         return rollouts
 
     def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
-        self.scorer = Scorer(config.reward, grader, data.train, KEYS)
+        super().configure(config, data, grader)
+        if self.anchor_weight and config.rl.latent_gradient in ("score", "none"):
+            raise UserError("rl.anchor_weight needs rl.latent_gradient pathwise or mixed")
         self.diagnosis = Diagnosis(self.scorer.parts)
-        self.needs_explainer = self.scorer.reads_thoughts
+        self.needs_explainer = self.scorer.reads_thoughts or bool(self.anchor_weight)
         self.needs_reference = bool(config.rl.kl_weight)
-
-    def plan(
-        self,
-        config: Config,
-        data: TrainingData,
-        order: Schedule,
-        spec: ModelSpec,
-        stage: int | None,
-    ) -> tuple[Plan, Mapping[str, Any]]:
-        plan, known = super().plan(config, data, order, spec, stage)
-        return plan, {**known, "rl.head_lr_factor": _HEAD_LR_FACTOR}
 
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
         needs_density = config.rl.latent_gradient in ("score", "mixed") or config.rl.kl_weight
@@ -131,16 +85,9 @@ class Grpo(Method):
         if config.reward.accuracy and not spec.settings.matcher:
             check_any_answer(data.train, spec)
 
-    def start(self, learner: Learner) -> None:
-        def is_head(name: str) -> bool:
-            return name.startswith(f"{POLICY}.") and not name.startswith(f"{POLICY}.{LM_PREFIX}")
-
-        if (factor := learner.config.rl.head_lr_factor) not in (None, 1):
-            learner.engine.scale_lr(is_head, factor)
-
     def describe(self, config: Config, data: TrainingData, plan: Plan) -> Iterator[str]:
         yield f"reward = {self.scorer.formula}; latent gradient: {config.rl.latent_gradient}"
-        yield f"A rollout has at most {plan.first_stage} thoughts"
+        yield from super().describe(config, data, plan)
 
     def preview(self, config: Config, problem: Problem, specs: list[ModelSpec]) -> Iterator[str]:
         """Scores the worked solution, so that the user's rewards have run once."""

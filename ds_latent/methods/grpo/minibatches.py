@@ -7,7 +7,7 @@ from itertools import pairwise
 from ds_latent.common.balance import Load, balance
 from ds_latent.distributed.world import World
 from ds_latent.methods.grpo.objective import action_weights
-from ds_latent.methods.grpo.rollout import Rollout
+from ds_latent.methods.rollouts.rollout import Rollout, gather_rollouts
 from ds_latent.trainer.learner import Learner
 
 
@@ -28,8 +28,7 @@ def deal(
 
     Every rank sees every record and makes the same plan; tensors go only where they are needed.
     """
-    gathered = learner.world.gather([rollout.without_tensors() for rollout in own])
-    rollouts = sorted((r for found in gathered for r in found), key=lambda r: r.key)
+    rollouts = gather_rollouts(learner.world, own)
     count, size = learner.config.rl.updates_per_step, learner.config.rl.group_size
     cuts = pairwise(n * groups // count * size for n in range(count + 1))
     batches = [_mini_batch(learner, rollouts[start:end]) for start, end in cuts]

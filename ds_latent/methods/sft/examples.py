@@ -1,10 +1,12 @@
 """A worked problem at a curriculum stage: which steps are thoughts, and which stay text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, islice
 
 from ds_latent.data.outputs import text_after_thoughts
 from ds_latent.data.problems import Problem
+from ds_latent.methods.sft.transplant import Hosts
 from ds_latent.model.noise import noise_key
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.trajectory import Trajectory
@@ -32,8 +34,9 @@ def divide_steps(problems: Sequence[Problem], spec: ModelSpec) -> list[tuple[lis
 
 
 def make_examples(
-    problems: Sequence[Problem], spec: ModelSpec, seed: int, step: int
+    problems: Sequence[Problem], spec: ModelSpec, seed: int, step: int, hosts: Hosts | None = None
 ) -> list[Example]:
+    """With `hosts`, an answer that follows thoughts alone moves behind a host's question."""
     divided, limits = divide_steps(problems, spec), spec.limits
     prompts = spec.prompts([problem.question for problem in problems])
     texts = [
@@ -43,8 +46,12 @@ def make_examples(
     steps = list(chain.from_iterable(thoughts for thoughts, _ in divided))
     explanations = iter(spec.explainer.encode_targets(steps) if spec.explainer else [])
     examples = []
-    for place, (thoughts, _) in enumerate(divided):
+    for place, (thoughts, left) in enumerate(divided):
         key, explained = noise_key(seed, step, place, 0), list(islice(explanations, len(thoughts)))
         trajectory = Trajectory(place, prompts[place], len(thoughts), targets[place], key)
-        examples.append(Example(problems[place], trajectory, limits, thoughts, explained))
+        example = Example(problems[place], trajectory, limits, thoughts, explained)
+        if hosts and any(thoughts) and not left:
+            thinking = replace(trajectory, tokens=[])
+            example = replace(example, trajectory=thinking, continuations=[hosts.move(trajectory)])
+        examples.append(example)
     return examples

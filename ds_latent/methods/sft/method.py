@@ -6,19 +6,24 @@ Gradients flow through the whole latent loop.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ds_latent.common.errors import UserError
-from ds_latent.config.schema import Config
-from ds_latent.data.outputs import text_after_thoughts
+from ds_latent.config.schema import Config, SftConfig
+from ds_latent.data.outputs import answered, worked
 from ds_latent.data.problems import Problem
 from ds_latent.data.schedule import Schedule
 from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
 from ds_latent.methods.sft.examples import divide_steps, make_examples
+from ds_latent.methods.sft.forcing import CodeLoss, gold_latents
+from ds_latent.methods.sft.transplant import Hosts, TransplantLoss
 from ds_latent.methods.spelling import check_mark, check_worked
+from ds_latent.model.codes import CodeHead
+from ds_latent.model.parts import Part
+from ds_latent.model.replay import Replay, replay
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.text import END_LATENT
 from ds_latent.rewards.grading import Grader
@@ -42,21 +47,35 @@ class Sft(Method):
             learner.engine.reset_optimizer()
         return learner.minimise(step, examples, self.terms(learner), sft.dropout)
 
+    def replay(self, learner: Learner, examples: Sequence[Example], step: Step) -> Replay:
+        sft, reasoner = learner.config.sft, learner.reasoner
+        if min(step.number, step.horizon) > _last_forced_step(sft, step.horizon):
+            return super().replay(learner, examples, step)
+        teacher = gold_latents(examples, reasoner, sft.numbered_codes)
+        trajectories = [example.trajectory for example in examples]
+        return replay(reasoner.policy, learner.spec.limits, trajectories, teacher=teacher)
+
     def examples(self, learner: Learner, step: Step) -> list[Example]:
-        return make_examples(step.problems, learner.spec, learner.config.run.seed, step.number)
+        spec, seed, hosts = learner.spec, learner.config.run.seed, None
+        if learner.config.sft.transplant:
+            hosts = Hosts(self.problems, spec, seed, step.number, len(step.problems))
+        return make_examples(step.problems, spec, seed, step.number, hosts)
 
     def terms(self, learner: Learner) -> dict[str, LossTerm | None]:
         """By their keys in the metrics. None for one that this model lacks."""
         sft, spec = learner.config.sft, learner.spec
-        return {
+        terms: dict[str, LossTerm | None] = {
             "text_loss": TextLoss(),
             "explainer_loss": ExplainerLoss(sft.explainer_weight) if self.needs_explainer else None,
             "stop_loss": StopLoss() if spec.stop_rule.stops_early else None,
             "kl": PriorLoss(sft.kl_weight) if spec.latent.has_density else None,
         }
+        if sft.forced_share:
+            terms |= {"kl": None, "code_loss": CodeLoss(sft.code_weight, sft.numbered_codes)}
+        return terms | ({"transplant_loss": TransplantLoss()} if sft.transplant else {})
 
     def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
-        self.needs_explainer = config.sft.explainer_weight > 0
+        self.problems, self.needs_explainer = data.train, config.sft.explainer_weight > 0
         wants_thoughts = config.latent.max_thoughts != 0 and config.sft.first_stage != 0
         if wants_thoughts and not any(problem.steps for problem in data.train):
             raise UserError(
@@ -64,6 +83,9 @@ class Sft(Method):
                 "`steps`, or mark them as <<...>> in a GSM8K answer. To train on answers alone, "
                 "set `latent.max_thoughts: 0`."
             )
+
+    def model_parts(self, config: Config) -> list[Part]:
+        return [CodeHead()] if config.sft.forced_share else []
 
     def plan(
         self,
@@ -73,14 +95,22 @@ class Sft(Method):
         spec: ModelSpec,
         stage: int | None,
     ) -> tuple[Plan, Mapping[str, Any]]:
-        first, last = stage_range(
-            config.sft, 1 if stage is None else stage, spec.settings.max_thoughts
-        )
+        cap = spec.settings.max_thoughts
+        # Codes need no curriculum.
+        usual_first = cap if config.sft.forced_share else 1 if stage is None else stage
+        first, last = stage_range(config.sft, usual_first, cap)
         longest = max(len(problem.steps or ()) for problem in data.train)
         plan = plan_curriculum(config.sft, order, order.target(config.train), first, last, longest)
         return plan, {"sft.first_stage": first}
 
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
+        has_codes = isinstance(spec.latent, CodeHead) and "loop" not in spec.parts
+        if config.sft.forced_share and not has_codes:
+            raise UserError(
+                "sft.forced_share needs the latent CodeHead and no loop part, and this model has "
+                f"{type(spec.parts.get('loop', spec.latent)).__name__}. To replace a model's "
+                "latent, set `parts.latent: ds_latent.parts:CodeHead`."
+            )
         check_mark(spec)
         check_worked(data, spec)
         text, room = spec.explainer, explanation_room(spec)
@@ -94,7 +124,7 @@ class Sft(Method):
                     )
 
     def lengths(self, data: TrainingData, spec: ModelSpec) -> list[int]:
-        counts = token_counts(data, spec, _worked if spec.settings.max_thoughts else _answered)
+        counts = token_counts(data, spec, worked if spec.settings.max_thoughts else answered)
         latents = spec.limits.max_latents
         return [count + latents for count in counts]
 
@@ -105,6 +135,9 @@ class Sft(Method):
         pace = config.sft.steps_per_stage or order.steps_in(config.sft.epochs_per_stage or 0)
         if len(plan.stage_starts) * pace >= plan.horizon:
             yield "The pace in the settings would not reach the last stage, so this one is faster"
+        if forced := _last_forced_step(config.sft, plan.horizon):
+            then = ", then the latent loop" * (forced < plan.horizon)
+            yield f"Forced codes up to step {forced}{then}"
         if stepless := sum(problem.steps == () for problem in data.train):
             yield f"{stepless} problems have no steps, and teach the model to answer at once"
 
@@ -120,9 +153,5 @@ class Sft(Method):
             yield f"  text      {END_LATENT + spec.policy.tokenizer.decode(trajectory.tokens)!r}"
 
 
-def _worked(problem: Problem) -> str:
-    return text_after_thoughts(problem.steps or (), problem.answer)
-
-
-def _answered(problem: Problem) -> str:
-    return text_after_thoughts((), problem.answer)
+def _last_forced_step(sft: SftConfig, horizon: int) -> int:
+    return round(sft.forced_share * horizon)

@@ -20,7 +20,7 @@ _PATHS = (
     "reward.matcher",
     "reward.functions",
 )
-_SHARES = ("accuracy", "format", "coherence", "true_equations")
+_SHARES = ("accuracy", "follows_latents", "format", "coherence", "true_equations", "worked_steps")
 
 _CARD = """\
 ---

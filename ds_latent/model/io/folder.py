@@ -123,16 +123,11 @@ def writing_model_folder(folder: Path, settings: ModelSettings) -> Iterator[Path
         and (folder.is_file() or any(folder.iterdir()))
     ):
         raise UserError(f"{folder} exists and is not a model folder; choose a new or empty one")
-    draft = files.partial(folder)
-    try:
-        with files.writing(folder):
-            yield files.empty_folder(draft)
-            files.write_manifest(draft / MANIFEST, FORMAT, {"settings": asdict(settings)})
-            if folder.exists():
-                _copy_users_files(folder, draft)
-            files.publish_folder(draft, folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with files.drafting(folder) as draft:
+        yield draft
+        files.write_manifest(draft / MANIFEST, FORMAT, {"settings": asdict(settings)})
+        if folder.exists():
+            _copy_users_files(folder, draft)
 
 
 def _copy_users_files(folder: Path, draft: Path) -> None:

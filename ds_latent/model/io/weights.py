@@ -1,7 +1,7 @@
 """Give a spec weights: pretrained ones, a model folder's, or blank ones to be filled."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from transformers.utils import logging
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import ModelConfig
 from ds_latent.model.admission import objection
-from ds_latent.model.architecture import text_config
+from ds_latent.model.architecture import keep_layers, text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.linear import keep_logits_in_fp32, tune_linear_layers
@@ -33,24 +33,56 @@ from ds_latent.model.text import LATENT_TOKENS, LMSpec
 
 HEADS = "heads.safetensors"
 LM_PREFIX = "lm."
+_DESCRIPTIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md")
 
 
-def load_lm(source: str | Path) -> PreTrainedModel:
-    """In fp32. Of a multimodal model, the language model alone."""
+def starting_lm(source: str, layers: int | None = None) -> PreTrainedModel:
+    """The LM that a run begins with: `source`'s weights, or random ones if it has none."""
+    return load_lm(source, layers, _untrained if has_no_weights(source) else _pretrained)
+
+
+def has_no_weights(source: str) -> bool:
+    """Whether it is a folder of a config and a tokenizer alone, and no download that broke off."""
+    if not Path(source).is_dir():
+        return False
+    return all(
+        entry.suffix in _DESCRIPTIONS and not entry.name.endswith(".index.json")
+        for entry in Path(source).iterdir()
+        if not entry.name.startswith(".") or entry.name == ".cache"
+    )
+
+
+def _untrained(source: str | Path, config: PreTrainedConfig) -> PreTrainedModel:
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return AutoModelForCausalLM.from_config(text_config(config), **options).eval()
+
+
+def _pretrained(source: str | Path, config: PreTrainedConfig) -> PreTrainedModel:
+    is_nested = text_config(config) is not config
+    kind = AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
+    lm, report = kind.from_pretrained(
+        locate(source),
+        config=config,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise UserError(f"{source} lacks the weight {min(report['missing_keys'])}")
+    return _language_model_of(lm) if is_nested else lm
+
+
+def load_lm(
+    source: str | Path,
+    layers: int | None = None,
+    make: Callable[[str | Path, PreTrainedConfig], PreTrainedModel] = _pretrained,
+) -> PreTrainedModel:
+    """In fp32, and perhaps its first `layers` only. Of a multimodal model, the LM alone."""
     with loading(source), _without_progress_bar():
         config = AutoConfig.from_pretrained(locate(source), trust_remote_code=False)
-        is_nested = text_config(config) is not config
-        kind = AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
-        lm, report = kind.from_pretrained(
-            locate(source),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if report["missing_keys"]:
-            raise UserError(f"{source} lacks the weight {min(report['missing_keys'])}")
-        lm = _language_model_of(lm) if is_nested else lm
+        keep_layers(text_config(config), layers)
+        lm = make(source, config)
     if cause := objection(lm):
         raise UserError(
             f"{source} ({config.model_type}) cannot run on ds-latent's attention: {cause}. "
@@ -117,7 +149,7 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
 @torch.no_grad()
 def new_policy(spec: ModelSpec, model: ModelConfig) -> Policy:
     """A pretrained LM with the latent tokens and new heads."""
-    lm, lm_spec = load_lm(model.path), spec.policy
+    lm, lm_spec = starting_lm(model.path), spec.policy
     lm.resize_token_embeddings(lm_spec.config.vocab_size, mean_resizing=False)
     # That puts a new layer in the place of an untied head.
     _tuned(lm)

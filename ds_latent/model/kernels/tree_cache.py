@@ -71,7 +71,8 @@ class TreeKVCache:
         """The last hidden states of `inputs`, which are [positions, width] in any order."""
         if not len(inputs):
             # Sharded weights need every rank in every call, so an idle rank runs a filler.
-            filler = inputs.new_zeros(1, inputs.shape[1])
+            # It is joined to the inputs, since the backward pass must reach their sources too.
+            filler = torch.cat([inputs, inputs.new_zeros(1, inputs.shape[1])])
             return TreeKVCache(self._lm, 1).extend(filler, trunks(integers([1])))[:0]
         call = self._admit(places, inputs.device)
         hidden = self._lm.base_model(

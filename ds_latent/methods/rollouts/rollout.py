@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ds_latent.data.problems import Problem
+from ds_latent.distributed.world import World
 from ds_latent.model.generation import Generation
 from ds_latent.model.settings import RolloutLimits
 from ds_latent.rewards.scoring import Reward
@@ -18,11 +19,11 @@ class Rollout:
     problem: Problem
     generation: Generation
     reward: Reward
-    advantage: float
-    thought_advantage: float
-    """The share of it that comes from rewards that read thoughts."""
     rollout_rank: int
     update_rank: int | None = None
+    advantage: float = 0.0
+    thought_advantage: float = 0.0
+    """The share of it that comes from rewards that read thoughts."""
 
     @property
     def key(self) -> tuple[int, int]:
@@ -37,3 +38,9 @@ class Rollout:
 
     def without_tensors(self) -> "Rollout":
         return replace(self, generation=replace(self.generation, trace=None))
+
+
+def gather_rollouts(world: World, own: list[Rollout]) -> list[Rollout]:
+    """All ranks' rollouts in batch order, without their tensors."""
+    gathered = world.gather([rollout.without_tensors() for rollout in own])
+    return sorted((rollout for found in gathered for rollout in found), key=lambda r: r.key)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ds_latent.common.averages import mean
 from ds_latent.evaluation.rows import averages, measures
-from ds_latent.methods.grpo.rollout import Rollout
+from ds_latent.methods.rollouts.rollout import Rollout
 
 # The first six are verl's, so that its viewers open our files.
 _FIELDS: dict[str, Callable[[Rollout], Any]] = {

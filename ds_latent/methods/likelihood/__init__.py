@@ -1,0 +1,1 @@
+"""Learning from answers alone, by the likelihood of the gold answer."""

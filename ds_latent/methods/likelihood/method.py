@@ -1,0 +1,103 @@
+"""Think freely, then raise the likelihood of the gold answer through the latents.
+
+With a known answer there is no need to sample one, so one rollout a problem is enough and no group
+is tied. The rollout decides how long the model thinks, and gives the readings for the anchor.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import SETTINGS, Config
+from ds_latent.data.outputs import answered
+from ds_latent.data.problems import Problem
+from ds_latent.data.training_data import TrainingData
+from ds_latent.methods.likelihood.objective import GoldLoss
+from ds_latent.methods.rollouts.method import RolloutMethod
+from ds_latent.methods.rollouts.records import rollout_line, rollout_metrics
+from ds_latent.methods.rollouts.rollout import Rollout, gather_rollouts
+from ds_latent.methods.spelling import check_answers, check_mark
+from ds_latent.model.spec import ModelSpec
+from ds_latent.rewards.grading import Grader
+from ds_latent.trainer.learner import Learner
+from ds_latent.trainer.lengths import token_counts
+from ds_latent.trainer.method import Outcome, Step
+from ds_latent.trainer.schedules import Plan
+from ds_latent.trainer.terms import Example
+
+# Their defaults do nothing here either, and anything else would be ignored in silence.
+_GRPO_ONLY = (
+    "rl.group_size",
+    "rl.updates_per_step",
+    "rl.epochs",
+    "rl.latent_gradient",
+    "rl.clip",
+    "rl.clip_high",
+    "rl.scale_advantages",
+    "rl.loss_average",
+    "rl.kl_weight",
+    "rl.balance",
+    "reward.accuracy",
+    "reward.thought_penalty",
+    "reward.functions",
+)
+
+
+class Likelihood(RolloutMethod):
+    usual_anchor_weight = 1.0
+    without_explainer = "set rl.anchor_weight to 0"
+
+    def step(self, learner: Learner, step: Step) -> Outcome:
+        rollouts = gather_rollouts(learner.world, self.collect(learner, step))
+        with step.watch.phase("data"):
+            examples = self.examples(learner.spec, rollouts)
+        outcome = learner.minimise(step, examples, {"gold_loss": GoldLoss()})
+        for rollout, rank in zip(rollouts, outcome.ranks, strict=True):
+            rollout.update_rank = rank
+        metrics = outcome.metrics | rollout_metrics(rollouts) | {"tied_groups": None}
+        return replace(outcome, metrics=metrics, rollout_lines=list(map(rollout_line, rollouts)))
+
+    def examples(self, spec: ModelSpec, rollouts: list[Rollout]) -> list[Example]:
+        """The gold answer is tried after the rollout's thoughts, after one fewer and one more."""
+        golds = spec.policy.encode_targets([answered(rollout.problem) for rollout in rollouts])
+        reach, limits, examples = int(spec.stop_rule.stops_early), spec.limits, []
+        for rollout, gold in zip(rollouts, golds, strict=True):
+            own = rollout.generation.trajectory
+            # A model that thinks is never taught to skip it.
+            fewest = max(own.n_thoughts - reach, min(own.n_thoughts, 1))
+            most = min(own.n_thoughts + reach, limits.thought_limit)
+            tries = [replace(own, n_thoughts=n, tokens=gold) for n in range(fewest, most + 1)]
+            thinking = replace(own, n_thoughts=most, tokens=[])
+            example = rollout.as_example(limits)
+            examples.append(replace(example, trajectory=thinking, continuations=tries))
+        return examples
+
+    def group_size(self, config: Config) -> int:
+        return 1
+
+    def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
+        given = config.flat()
+        for key in _GRPO_ONLY:
+            if given[key] != SETTINGS[key].default:
+                raise UserError(
+                    f"{key} is for `rl.objective: grpo`. The likelihood learns from the gold "
+                    "answer alone; leave the setting out."
+                )
+        super().configure(config, data, grader)
+        self.needs_explainer = bool(self.anchor_weight)
+
+    def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
+        check_mark(spec)
+        check_answers(data.train, spec)
+
+    def lengths(self, data: TrainingData, spec: ModelSpec) -> list[int]:
+        golds = (count + spec.limits.max_latents for count in token_counts(data, spec, answered))
+        return list(map(max, super().lengths(data, spec), golds))
+
+    def describe(self, config: Config, data: TrainingData, plan: Plan) -> Iterator[str]:
+        yield f"Raising the gold answer's likelihood; anchor weight {self.anchor_weight:g}"
+        yield from super().describe(config, data, plan)
+
+    def preview(self, config: Config, problem: Problem, specs: list[ModelSpec]) -> Iterator[str]:
+        yield from super().preview(config, problem, specs)
+        yield f"  target    {answered(problem)!r}"

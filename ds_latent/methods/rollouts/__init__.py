@@ -1,0 +1,1 @@
+"""What the methods that learn from their own rollouts share: sampling, scoring and records."""
