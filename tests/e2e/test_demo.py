@@ -34,7 +34,7 @@ def demo(tmp_path_factory):
 def test_it_shows_each_command_and_only_rank_0_talks(demo):
     out, output = demo
     shown = [part.splitlines() for part in output.split("\n$ ds-latent ")[1:]]
-    assert [command.split()[0] for command, *_ in shown] == ["sft", "rl", "eval", "eval"]
+    assert [command.split()[0] for command, *_ in shown] == ["sft", "rl", "eval", "eval", "probe"]
     for (command, steps), (_, *said) in zip(STEPS.items(), shown, strict=False):
         logged = (out / command / "train.log").read_text().splitlines()
         logged = [line.split(" ", 2)[2] for line in logged]
@@ -44,12 +44,12 @@ def test_it_shows_each_command_and_only_rank_0_talks(demo):
         assert re.search(progress, "\n".join(said))
 
 
-def test_it_trains_through_every_stage_and_on_from_there(demo):
+def test_it_trains_on_codes_and_on_from_there(demo):
     out, _ = demo
     sft, rl = metrics(out / "sft"), metrics(out / "rl")
     assert {"sft": len(sft), "rl": len(rl)} == STEPS
-    assert all(sft[-1][key] < sft[0][key] / 2 for key in ("text_loss", "explainer_loss"))
-    assert {line["stage"] for line in sft} >= {1, 2, 3}
+    assert all(sft[-1][key] < sft[0][key] / 2 for key in ("transplant_loss", "explainer_loss"))
+    assert sft[-1]["code_loss"] < sft[0]["code_loss"] and rl[0]["gold_loss"] > 0
     before, after = lines(out / "sft/eval.jsonl")[-1], lines(out / "rl/eval.jsonl")[0]
     assert (after["split"], after["count"], after["stage"]) == ("val", 250, 3)
     assert after["accuracy"] == before["accuracy"] > 0

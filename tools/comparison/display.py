@@ -9,6 +9,7 @@ from ds_latent.common.tables import markdown_table
 # Heading, factor and decimals.
 MEASURES = {
     "accuracy": ("accuracy %", 100, 1),
+    "follows_latents": ("follows latents %", 100, 1),
     "n_thoughts": ("thoughts", 1, 2),
     "positions": ("positions", 1, 1),
     "true_equations": ("true equations %", 100, 2),

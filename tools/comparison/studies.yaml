@@ -52,6 +52,28 @@ thoughts:
     penalty 0.02, slower, 400 steps:
       {reward.thought_penalty: 0.02, train.lr: 3.0e-5, train.steps: 400}
 
+recipes:
+  tasks: [long]
+  command: sft
+  seeds: [0, 1, 2]
+  variants:
+    curriculum: {}
+    curriculum and transplant loss: {sft.transplant: true}
+    forced codes and transplant loss: {sft.forced_share: 1, sft.transplant: true}
+
+answers:
+  tasks: [demo]
+  seeds: [0, 1, 2]
+  lrs: [5.0e-5, 1.0e-4, 2.0e-4]
+  settings: {train.warmup_steps: 10, eval.every: 100}
+  variants:
+    GRPO: {train.steps: 300}
+    likelihood, short: {rl.objective: likelihood, train.batch_size: 32, train.steps: 60}
+    likelihood: {rl.objective: likelihood, train.batch_size: 64, train.steps: 200}
+    # At 0 no thought would be decoded.
+    likelihood, no anchor:
+      {rl.objective: likelihood, train.batch_size: 64, train.steps: 200, rl.anchor_weight: 1.0e-9}
+
 baselines:
   tasks: [demo]
   command: sft

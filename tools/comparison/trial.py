@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from comparison.tasks import Settings
-from ds_latent import evaluate, train
+from ds_latent import LatentReasoner, evaluate, train
 from ds_latent.common import files
+from ds_latent.data.problems import read_problems
+from ds_latent.evaluation.probe import Probe
+from ds_latent.rewards.grading import Grader
 from ds_latent.runs.run_folder import RunFolder, read_lines
 
 
@@ -23,7 +26,10 @@ def run_trial(command: str, settings: Settings, result: Path) -> None:
 def _measure(run: RunFolder, data: Path) -> dict[str, Any]:
     scores = evaluate(run.model, {split: data / f"{split}.jsonl" for split in ("val", "test")})
     seconds = sum(line["perf/seconds"] for line in read_lines(run.metrics))
-    for summary in scores["sets"].values():
+    reasoner = LatentReasoner.from_pretrained(run.model)
+    for split, summary in scores["sets"].items():
+        probe = Probe(reasoner, read_problems(data / f"{split}.jsonl"), Grader(), seed=0)
+        summary["follows_latents"] = probe.transplant()["latents"]
         summary["positions"] = summary["n_latents"] + summary["n_tokens"]
         summary["seconds"] = seconds
     curve = [(line["step"], line["accuracy"]) for line in read_lines(run.evaluations)]
