@@ -18,8 +18,10 @@ train:
   warmup_steps: 20
 sft:
   forced_share: 1
-  numbered_codes: true
   transplant: true
+parts:
+  # A step is a bare number, which does not show how far into the question it is.
+  latent: {name: "ds_latent.parts:CodeHead", numbered: true}
 eval:
   every: 200
 engine:

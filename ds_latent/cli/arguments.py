@@ -34,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    demo = command("demo", commands.demo, "Run SFT, RL and evaluation on a tiny model.")
+    demo = command("demo", commands.demo, "Run SFT, RL and the probe on a tiny model.")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), help="default: runs/demo")
 
     command("init", commands.init, "Copy the recipes and launch files into this folder.")
@@ -47,8 +47,8 @@ def build_parser() -> argparse.ArgumentParser:
         flag, meaning = "--" + name.replace("_", "-"), f"{meaning}; for {', '.join(takers(name))}"
         task.add_argument(flag, type=_count, default=argparse.SUPPRESS, metavar="N", help=meaning)
 
-    sft = command("sft", commands.train, "Train with the curriculum on worked problems.")
-    rl = command("rl", commands.train, "Train with GRPO on questions and answers.")
+    sft = command("sft", commands.train, "Train on worked problems.")
+    rl = command("rl", commands.train, "Train on questions and answers, or on rewards.")
     for sub in (sft, rl):
         sub.add_argument(
             "--dry-run",

@@ -107,7 +107,7 @@ class ModelConfig(Section):
     explainer_layers: Count | None = None
     """Keep only so many of that LM's first layers, which makes the explainer cheaper."""
     initial_log_variance: Number = -4.0
-    """The bias of a new latent head's log-variance."""
+    """The bias of a new GaussianHead's log-variance."""
     lora_rank: Count | None = None
     """Train LoRA adapters of this rank, and the heads, instead of all weights."""
     lora_alpha: Positive | None = None
@@ -212,8 +212,8 @@ class LatentConfig(Section):
     """The most thoughts in a rollout; 0 answers at once. Default: the model folder's, or 10.
     In RL, the default is the stage that the model reached."""
     heads: bool | None = None
-    """false feeds the hidden state back and never stops early, as Coconut does.
-    Default: the model folder's, or true."""
+    """false feeds the hidden state back and never stops early, as Coconut does, unless forced
+    codes or `parts` replace either. Default: the model folder's, or true."""
 
 
 class PromptConfig(Section):
@@ -248,7 +248,8 @@ class PromptConfig(Section):
 
 class SftConfig(Section):
     first_stage: Whole | None = None
-    """The curriculum's first stage. Default: the model folder's stage, or 1."""
+    """The curriculum's first stage. Default: the model folder's stage, or 1; with
+    sft.forced_share, the last."""
     last_stage: Whole | None = None
     """The curriculum's last stage; 0 keeps every step as text. Default: latent.max_thoughts."""
     steps_per_stage: Count | None = None
@@ -260,14 +261,11 @@ class SftConfig(Section):
     explainer_weight: NonNegative = 1.0
     """The weight of the explainer's loss. At 0 the model has no explainer."""
     kl_weight: NonNegative = 0.001
-    """The weight of KL(latent || N(0, I))."""
+    """The weight of KL(latent || N(0, I)), for a latent with a density other than CodeHead."""
     forced_share: Annotated[NonNegative, Field(le=1)] = 0.0
     """The share of the run, from its start, that feeds forced codes in place of the latent loop."""
     code_weight: NonNegative = 5.0
-    """With sft.forced_share: the weight of each latent's squared error against its code."""
-    numbered_codes: bool = False
-    """With sft.forced_share: a code also says which thought it is. That helps where a step does not
-    show its place in the question."""
+    """The weight of each latent's squared error against its code, if the latent is CodeHead."""
     transplant: bool = False
     """Score an answer behind another question, once all its steps are thoughts."""
     dropout: bool = False
@@ -374,7 +372,8 @@ class PartConfig(Section):
 class PartsConfig(Section):
     latent: PartConfig | None = None
     """What a hidden state becomes before it is fed back. Like every part, a class as
-    `file.py:Name`, `module:Name`, or {name: ..., OPTION: ...}. Default: by latent.heads."""
+    `file.py:Name`, `module:Name`, or {name: ..., OPTION: ...}. Default: the model folder's, or CodeHead
+    with sft.forced_share, or by latent.heads."""
     stop_rule: PartConfig | None = None
     """What ends the thinking. Default: by latent.heads."""
     loop: PartConfig | None = None

@@ -13,6 +13,7 @@ from ds_latent.evaluation.rows import Row, grade_rows, summarise
 from ds_latent.evaluation.transplants import find_pairs, shares
 from ds_latent.model.decoding import Request
 from ds_latent.model.generation import Generation
+from ds_latent.model.noise import noise_key
 from ds_latent.model.reasoner import LatentReasoner
 from ds_latent.rewards.grading import Grader
 
@@ -31,7 +32,7 @@ class Probe:
         self.said = reasoner.generate(questions)
         self.rows = grade_rows(problems, self.said, grader)
         self.depth = max(generation.n_thoughts for generation in self.said)
-        self._draws = torch.Generator().manual_seed(seed % 2**64)
+        self._draws = torch.Generator().manual_seed(noise_key(seed, 0, 0, 0))
 
     def report(self) -> Row:
         keys = "count", "accuracy", "accuracy_interval", "n_thoughts", "worked_steps"

@@ -1,6 +1,7 @@
 """A graded row for each generation, and the summary of a set of rows."""
 
 from collections.abc import Sequence
+from operator import eq
 from typing import TYPE_CHECKING, Any
 
 from ds_latent.common.averages import mean, share
@@ -71,8 +72,11 @@ def _worked_steps(steps: Sequence[str] | None, thoughts: Sequence[str] | None) -
     """A true equation can be beside the point, so thoughts are also held against the steps."""
     if steps is None or thoughts is None:
         return {"n_steps": 0, "n_worked": 0}
-    same = ("".join(a.split()) == "".join(b.split()) for a, b in zip(steps, thoughts, strict=False))
-    return {"n_steps": len(steps), "n_worked": sum(same)}
+    gold, read = (["".join(text.split()) for text in texts] for texts in (steps, thoughts))
+    # At the thought limit, the last thought stands for all the steps that remain.
+    if read and read[-1] == "".join(rest := gold[len(read) - 1 :]):
+        read[-1:] = rest
+    return {"n_steps": len(gold), "n_worked": sum(map(eq, gold, read))}
 
 
 def summarise(rows: Sequence[Row]) -> Row:
@@ -95,7 +99,7 @@ def describe(summary: Row) -> str:
     keys = ("accuracy", "format", "coherence", "true_equations", "worked_steps")
     words = [f"{k.replace('_', ' ')} {summary[k]:.1%}" for k in keys if summary[k] is not None]
     if (follows := summary.get("follows_latents")) is not None:
-        words.insert(1, f"follows its latents {follows:.1%}")
+        words.insert(1, f"follows its latents {follows:.1%} of {summary['transplant_pairs']}")
     words.append(f"{summary['n_thoughts']:.2f} thoughts")
     return ", ".join(words + caveats(summary))
 

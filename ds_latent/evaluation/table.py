@@ -18,7 +18,8 @@ def render(report: Row) -> str:
 
 def render_probe(report: Row) -> str:
     moved = report["transplant"]
-    steps = f", worked steps {_percent(report['worked_steps'])}" * bool(report["worked_steps"])
+    worked = _percent(report["worked_steps"])
+    steps = worked and f", worked steps {worked}"
     text = [
         f"{report['count']} problems: accuracy {_estimate(report, 'accuracy')}, "
         f"{report['n_thoughts']:.2f} thoughts{steps}. In brackets are 95% intervals."
@@ -30,8 +31,7 @@ def render_probe(report: Row) -> str:
     else:
         text.append("No transplant: that needs thoughts, and two problems answered differently.")
     tests = [
-        {"test": f"answer after at most {line['thoughts']} thoughts", **line}
-        for line in report["early_exit"]
+        {"test": f"thoughts cut to {line['thoughts']}", **line} for line in report["early_exit"]
     ] + [
         {"test": f"{_which(line['thought'])} replaced by {_FILLINGS[line['by']]}", **line}
         for line in report["replacement"]

@@ -28,12 +28,13 @@ class CodeHead(Latent):
 
     has_density = True
 
-    def __init__(self, scale: float = 0.1, noise: float = 0.1) -> None:
-        """`noise` is the standard deviation, as a share of `scale`."""
+    def __init__(self, scale: float = 0.1, noise: float = 0.1, numbered: bool = False) -> None:
+        """`noise` is the standard deviation, as a share of `scale`. If `numbered`, a code also
+        says which thought it is."""
         super().__init__()
         if not all(isinstance(x, int | float) and 0 < x < math.inf for x in (scale, noise)):
             raise UserError("CodeHead: `scale` and `noise` should be numbers above 0")
-        self.scale, self.noise = scale, noise
+        self.scale, self.noise, self.numbered = scale, noise, numbered
 
     def build(self, width: int) -> None:
         self.norm = nn.LayerNorm(width)

@@ -43,7 +43,7 @@ def draw_distinct(draw: Callable[[], Row], count: int, taken: set[str]) -> list[
         elif (repeats := repeats + 1) == _MOST_REPEATS:
             raise UserError(
                 "the task has too few different problems to fill its splits; "
-                "make them longer, or ask for fewer"
+                "raise --length or --worked-length, or lower --worked"
             )
     return rows
 

@@ -73,6 +73,8 @@ class Method(Part):
 
     # `configure` may change these.
     needs_explainer = False
+    wants_explainer = False
+    """It reads thoughts if the model has an explainer, and does without one too."""
     trains_explainer = False
     needs_reference = False
     """A frozen copy of the starting policy."""

@@ -13,6 +13,7 @@ from ds_latent.config.schema import Config, Precision
 from ds_latent.data.seen import read_seen
 from ds_latent.data.training_data import Validation
 from ds_latent.model.io.folder import is_model_folder, read_spec, refuse_run_folder
+from ds_latent.model.io.weights import has_no_weights
 from ds_latent.model.part_records import BUILT_IN_PARTS, missing_part
 from ds_latent.model.parts import MODEL_KINDS
 from ds_latent.model.settings import ModelSettings, recorded_matcher
@@ -153,6 +154,9 @@ def _source_spec(inputs: Inputs) -> ModelSpec:
     model, method = inputs.config.model, inputs.method
     if not is_model_folder(Path(model.path)):
         refuse_run_folder(Path(model.path))
+        for source in filter(None, (model.path, model.explainer)):
+            if model.lora_rank and has_no_weights(source):
+                raise UserError(f"model.lora_rank: {source} holds no weights to adapt")
         explainer = (model.explainer or model.path) if method.needs_explainer else None
         return ModelSpec.of_language_models(model.path, explainer, model.explainer_layers)
     spec = read_spec(Path(model.path))

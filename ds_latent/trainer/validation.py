@@ -50,4 +50,5 @@ def _transplant(learner: Learner, said: list[Generation]) -> Row:
     results = learner.roll_out([pair.request(group) for group, pair in enumerate(own)], None)
     verdicts = [pair.verdict(result) for pair, result in zip(own, results, strict=True)]
     found = shares([verdict for some in world.gather(verdicts) for verdict in some])
-    return {"follows_latents": found["latents"], "follows_question": found["question"]}
+    follows = {f"follows_{name}": found[name] for name in ("latents", "question")}
+    return follows | {"transplant_pairs": found["pairs"]}

@@ -217,10 +217,10 @@ def test_after_prepare_a_hub_model_trains_without_a_network(cluster, data, tmp_p
     env = {"HF_HOME": str(tmp_path / "hub"), "DS_LATENT_CACHE": str(tmp_path / "cache")}
     words = flags(settings | {"prompt.max_answer_tokens": 4})
     assert "Ready for sft" in execute(BIN / "ds-latent", "prepare", *words, env=env)
-    (measured,) = (tmp_path / "cache").glob("*.json")
-    written_at = measured.stat().st_mtime_ns
+    prepared = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").glob("*.json")}
+    assert prepared
     assert "Finished" in cluster.run("ds-latent", "sft", *words, host="node1", env=env)
-    assert [file.stat().st_mtime_ns for file in measured.parent.glob("*.json")] == [written_at]
+    assert {f: f.stat().st_mtime_ns for f in (tmp_path / "cache").glob("*.json")} == prepared
     shutil.rmtree(tmp_path)
 
 

@@ -1,9 +1,11 @@
 """Forced codes, the transplant loss, the likelihood and its anchor, on real engines."""
 
+import shutil
+
 import pytest
 import torch
 from support import latent_reference, tiny
-from support.runs import assert_same_run, metrics, read_inputs, rollouts, train
+from support.runs import assert_same_run, lines, metrics, read_inputs, rollouts, train
 
 from ds_latent import LatentReasoner
 from ds_latent.common.errors import SharedError
@@ -61,7 +63,9 @@ def test_forced_codes_and_transplants_equal_the_reference(
     on_ranks, coded, tmp_path, layout, forced, stage
 ):
     (ranks, engine), numbered = LAYOUTS[layout], stage == 3
-    changes = {"sft.first_stage": stage, "sft.last_stage": stage, "sft.numbered_codes": numbered}
+    changes = {"sft.first_stage": stage, "sft.last_stage": stage}
+    if numbered:
+        changes["parts.latent"] = {"name": "ds_latent.parts:CodeHead", "numbered": True}
     changes |= {"train.steps": 2, "sft.forced_share": 1 if forced else 0.1}
     settings = coded("run", engine | changes)
     on_ranks(ranks, train, "sft", settings)
@@ -82,11 +86,11 @@ def test_the_likelihood_and_its_anchor_equal_the_reference(
     ranks, engine = LAYOUTS[layout]
     changes = {"train.batch_size": BATCH, "train.steps": 2, "rl.anchor_weight": 0.1}
     on_ranks(ranks, train, "rl", recipe("rl", "run", LIKELIHOOD | engine | changes))
-    lines, reasoner = rollouts(tmp_path / "run")[1], LatentReasoner.from_pretrained(models["llama"])
-    assert len({line["n_latents"] for line in lines}) > 2
-    assert {line["update_rank"] for line in lines} == set(range(ranks))
+    said, reasoner = rollouts(tmp_path / "run")[1], LatentReasoner.from_pretrained(models["llama"])
+    assert len({line["n_latents"] for line in said}) > 2
+    assert {line["update_rank"] for line in said} == set(range(ranks))
     keys = [noise_key(0, 1, place, 0) for place in range(BATCH)]
-    terms = latent_reference.likelihood_terms(reasoner, lines, keys)
+    terms = latent_reference.likelihood_terms(reasoner, said, keys)
     policy = reasoner.policy
     assert_first_step(tmp_path / "run", terms, {"anchor_loss": 0.1}, list(policy.parameters()))
     assert all(weight.grad.any() for weight in policy.stop_head.parameters())
@@ -108,6 +112,30 @@ def test_they_resume_exactly_across_the_end_of_forcing(on_ranks, coded, recipe, 
         on_ranks(2, train, command, settings(command))
         assert_same_run(tmp_path / command, tmp_path / f"{command}-whole")
     assert "Forced codes up to step 2, then the" in (tmp_path / "sft/train.log").read_text()
+
+
+def test_further_training_keeps_the_codes_and_the_explainer(on_ranks, coded, recipe, tmp_path):
+    numbered = {"parts.latent": {"name": "ds_latent.parts:CodeHead", "numbered": True}}
+    on_ranks(1, train, "sft", coded("first", numbered))
+    further = {"model.path": str(tmp_path / "first/model"), "sft.forced_share": 0}
+    on_ranks(1, train, "sft", coded("named", further | numbered))
+    on_ranks(1, train, "sft", coded("inherited", further))
+    assert metrics(tmp_path / "inherited") == metrics(tmp_path / "named")
+    assert metrics(tmp_path / "inherited")[0]["code_loss"] > 0
+    changes = {"model.path": further["model.path"], "rl.anchor_weight": 0}
+    on_ranks(1, train, "rl", recipe("rl", "rl", LIKELIHOOD | changes))
+    assert lines(tmp_path / "rl/eval.jsonl")[-1]["worked_steps"] is not None
+
+
+def test_nothing_rests_on_untrained_weights(on_ranks, recipe, bases, tmp_path):
+    (shutil.copytree(bases["llama"], bare := tmp_path / "bare") / "model.safetensors").unlink()
+    plain = {"model.path": str(bare), "prompt.max_answer_tokens": 4}
+    with pytest.raises(SharedError, match="no weights to adapt"):
+        on_ranks(1, train, "sft", recipe("sft", "lora", plain | {"model.lora_rank": 2}))
+    with pytest.raises(SharedError, match="no trained explainer"):
+        on_ranks(1, train, "rl", recipe("rl", "rl", plain | LIKELIHOOD))
+    on_ranks(2, train, "sft", recipe("sft", "sft", plain))
+    assert "trained from scratch" in (tmp_path / "sft/train.log").read_text()
 
 
 def test_grpo_takes_the_anchor_on_any_layout(on_ranks, recipe, tmp_path):
@@ -140,6 +168,7 @@ def test_a_fixed_count_learns_from_the_likelihood(on_ranks, coded, recipe, tmp_p
         ("rl", {"rl.objective": "likelihood"}, "rl.group_size is for `rl.objective: grpo`"),
         ("rl", LIKELIHOOD | {"reward.accuracy": 0}, "reward.accuracy is for"),
         ("rl", {"rl.anchor_weight": 1, "rl.latent_gradient": "score"}, "needs rl.latent_gradient"),
+        ("rl", LIKELIHOOD | {"reward.coherence": 5}, "reward.coherence is for"),
         ("sft", {"model.explainer_layers": 1}, "brings its own explainer"),
     ],
 )

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import tiny
 
 from ds_latent import LatentReasoner, probe, train
+from ds_latent.evaluation.rows import _worked_steps
 from ds_latent.evaluation.transplants import VERDICTS, find_pairs
 
 ROWS = tiny.unseen(24)
@@ -105,3 +106,17 @@ def test_a_donor_is_the_next_with_thoughts_and_another_answer(drawn):
         others = [g for g in donors if host.answer and float(g.answer) != float(host.answer)]
         expected += [(host, donor) for donor in others[:1]]
     assert find_pairs(said) == expected
+
+
+@pytest.mark.parametrize(
+    ("thoughts", "worked"),
+    [
+        (["a", " b", "c"], 3),
+        (["a", "b\nc"], 3),
+        (["a", "x", "c", "d"], 2),
+        (["b", "c"], 0),
+        ([], 0),
+    ],
+)
+def test_a_worked_step_counts_in_its_place_or_in_a_merged_last_thought(thoughts, worked):
+    assert _worked_steps(["a", "b", "c"], thoughts) == {"n_steps": 3, "n_worked": worked}

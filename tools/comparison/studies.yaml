@@ -70,9 +70,8 @@ answers:
     GRPO: {train.steps: 300}
     likelihood, short: {rl.objective: likelihood, train.batch_size: 32, train.steps: 60}
     likelihood: {rl.objective: likelihood, train.batch_size: 64, train.steps: 200}
-    # At 0 no thought would be decoded.
     likelihood, no anchor:
-      {rl.objective: likelihood, train.batch_size: 64, train.steps: 200, rl.anchor_weight: 1.0e-9}
+      {rl.objective: likelihood, train.batch_size: 64, train.steps: 200, rl.anchor_weight: 0}
 
 baselines:
   tasks: [demo]

@@ -38,6 +38,8 @@ _GRPO_ONLY = (
     "rl.kl_weight",
     "rl.balance",
     "reward.accuracy",
+    "reward.format",
+    "reward.coherence",
     "reward.thought_penalty",
     "reward.functions",
 )
@@ -45,6 +47,7 @@ _GRPO_ONLY = (
 
 class Likelihood(RolloutMethod):
     usual_anchor_weight = 1.0
+    wants_explainer = True
     without_explainer = "set rl.anchor_weight to 0"
 
     def step(self, learner: Learner, step: Step) -> Outcome:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config
 from ds_latent.data.schedule import Schedule
 from ds_latent.data.training_data import TrainingData
@@ -72,6 +73,11 @@ class RolloutMethod(Method):
         spec: ModelSpec,
         stage: int | None,
     ) -> tuple[Plan, Mapping[str, Any]]:
+        if self.anchor_weight and stage is None:
+            raise UserError(
+                f"{config.model.path} is a plain LM, with no trained explainer to anchor thoughts "
+                "to. Start from an SFT model, or set rl.anchor_weight to 0."
+            )
         plan, known = super().plan(config, data, order, spec, stage)
         return plan, {**known, "rl.head_lr_factor": _HEAD_LR_FACTOR}
 

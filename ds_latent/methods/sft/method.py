@@ -2,7 +2,8 @@
 
 At stage k, a problem's first k steps become thoughts and the rest stay text. The loss is the text's
 cross-entropy, the explainer's on each thought, the stop rule's, and the latents' KL to their prior.
-Gradients flow through the whole latent loop.
+Gradients flow through the whole latent loop. forcing.py and transplant.py have the two remedies
+that make an answer depend on its thoughts.
 """
 
 import math
@@ -51,7 +52,7 @@ class Sft(Method):
         sft, reasoner = learner.config.sft, learner.reasoner
         if min(step.number, step.horizon) > _last_forced_step(sft, step.horizon):
             return super().replay(learner, examples, step)
-        teacher = gold_latents(examples, reasoner, sft.numbered_codes)
+        teacher = gold_latents(examples, reasoner)
         trajectories = [example.trajectory for example in examples]
         return replay(reasoner.policy, learner.spec.limits, trajectories, teacher=teacher)
 
@@ -70,8 +71,8 @@ class Sft(Method):
             "stop_loss": StopLoss() if spec.stop_rule.stops_early else None,
             "kl": PriorLoss(sft.kl_weight) if spec.latent.has_density else None,
         }
-        if sft.forced_share:
-            terms |= {"kl": None, "code_loss": CodeLoss(sft.code_weight, sft.numbered_codes)}
+        if isinstance(spec.latent, CodeHead) and "loop" not in spec.parts:
+            terms |= {"kl": None, "code_loss": CodeLoss(sft.code_weight)}
         return terms | ({"transplant_loss": TransplantLoss()} if sft.transplant else {})
 
     def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
@@ -104,12 +105,13 @@ class Sft(Method):
         return plan, {"sft.first_stage": first}
 
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
-        has_codes = isinstance(spec.latent, CodeHead) and "loop" not in spec.parts
-        if config.sft.forced_share and not has_codes:
+        if config.sft.forced_share and "loop" in spec.parts:
+            raise UserError("sft.forced_share feeds latents one by one; leave parts.loop out")
+        if config.sft.forced_share and not isinstance(spec.latent, CodeHead):
             raise UserError(
-                "sft.forced_share needs the latent CodeHead and no loop part, and this model has "
-                f"{type(spec.parts.get('loop', spec.latent)).__name__}. To replace a model's "
-                "latent, set `parts.latent: ds_latent.parts:CodeHead`."
+                "sft.forced_share needs the latent CodeHead, and this model has "
+                f"{type(spec.latent).__name__}. To replace it, set "
+                "`parts.latent: ds_latent.parts:CodeHead`."
             )
         check_mark(spec)
         check_worked(data, spec)
@@ -136,8 +138,8 @@ class Sft(Method):
         if len(plan.stage_starts) * pace >= plan.horizon:
             yield "The pace in the settings would not reach the last stage, so this one is faster"
         if forced := _last_forced_step(config.sft, plan.horizon):
-            then = ", then the latent loop" * (forced < plan.horizon)
-            yield f"Forced codes up to step {forced}{then}"
+            span = f"up to step {forced}, then the latent loop"
+            yield f"Forced codes {span if forced < plan.horizon else 'throughout'}"
         if stepless := sum(problem.steps == () for problem in data.train):
             yield f"{stepless} problems have no steps, and teach the model to answer at once"
 
@@ -151,6 +153,8 @@ class Sft(Method):
             if text := spec.explainer:
                 yield from (f"            {text.decode(step)!r}" for step in example.explanations)
             yield f"  text      {END_LATENT + spec.policy.tokenizer.decode(trajectory.tokens)!r}"
+        if config.sft.transplant:
+            yield "An answer that follows thoughts alone is scored behind another question"
 
 
 def _last_forced_step(sft: SftConfig, horizon: int) -> int:

@@ -95,6 +95,11 @@ def _scores(line: Mapping[str, Any]) -> str:
     cells = {k.replace("_", " "): f"{line[k]:.1%}" for k in _SHARES if line.get(k) is not None}
     kind = "validation problems" if line["split"] == "val" else "of its own training problems"
     table = markdown_table([cells | {"thoughts": f"{line['n_thoughts']:.2f}"}])
+    if pairs := line.get("transplant_pairs"):
+        table += (
+            f'\n\n"Follows latents" is the share of {pairs} transplants in which the answer went '
+            "with another problem's latents."
+        )
     return f"On {line['count']} {kind}, without sampling:\n\n{table}"
 
 

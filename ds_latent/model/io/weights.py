@@ -33,7 +33,8 @@ from ds_latent.model.text import LATENT_TOKENS, LMSpec
 
 HEADS = "heads.safetensors"
 LM_PREFIX = "lm."
-_DESCRIPTIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md")
+_DESCRIPTIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md", ".yaml")
+_NOTICES = ("LICENSE", "NOTICE", "README")
 
 
 def starting_lm(source: str, layers: int | None = None) -> PreTrainedModel:
@@ -46,7 +47,8 @@ def has_no_weights(source: str) -> bool:
     if not Path(source).is_dir():
         return False
     return all(
-        entry.suffix in _DESCRIPTIONS and not entry.name.endswith(".index.json")
+        (entry.suffix in _DESCRIPTIONS or entry.name in _NOTICES)
+        and not entry.name.endswith(".index.json")
         for entry in Path(source).iterdir()
         if not entry.name.startswith(".") or entry.name == ".cache"
     )
