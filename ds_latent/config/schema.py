@@ -372,8 +372,8 @@ class PartConfig(Section):
 class PartsConfig(Section):
     latent: PartConfig | None = None
     """What a hidden state becomes before it is fed back. Like every part, a class as
-    `file.py:Name`, `module:Name`, or {name: ..., OPTION: ...}. Default: the model folder's, or CodeHead
-    with sft.forced_share, or by latent.heads."""
+    `file.py:Name`, `module:Name`, or {name: ..., OPTION: ...}. Default: the model folder's, or
+    CodeHead with sft.forced_share, or by latent.heads."""
     stop_rule: PartConfig | None = None
     """What ends the thinking. Default: by latent.heads."""
     loop: PartConfig | None = None

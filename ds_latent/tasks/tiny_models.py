@@ -20,7 +20,8 @@ def word_tokenizer(words: Sequence[str] = WORDS) -> PreTrainedTokenizerFast:
     vocabulary = {word: i for i, word in enumerate([_END, _UNKNOWN, "\n", "### ", *words])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, _UNKNOWN))
     sign = "-?" * any(re.fullmatch(r"-\d+", word) for word in words)
-    word = Regex(rf"### |<<|>>|{sign}\d+|[A-Za-z]+|\n|\S")
+    english = "[A-Za-z]+|" * any(map(str.isalpha, words))
+    word = Regex(rf"### |<<|>>|{sign}\d+|{english}\n|\S")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(word, behavior="removed", invert=True)
     tokenizer.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, unk_token=_UNKNOWN)

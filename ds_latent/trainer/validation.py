@@ -13,7 +13,7 @@ from ds_latent.rewards.grading import Grader
 from ds_latent.trainer.learner import Learner
 
 # An evaluation looks for a stop request after so many problems a rank.
-_ROUND = 128
+EVALUATION_ROUND = 128
 _MOST_TRANSPLANTED = 256
 
 
@@ -26,10 +26,10 @@ def validate(
 ) -> Row | None:
     """Each problem once, on one rank. None if a stop was asked for before the end."""
     world, rows, kept = learner.world, [], []
-    for start in range(0, len(problems), _ROUND * world.size):
+    for start in range(0, len(problems), EVALUATION_ROUND * world.size):
         if wants_stop():
             return None
-        shared = range(len(problems))[start : start + _ROUND * world.size]
+        shared = range(len(problems))[start : start + EVALUATION_ROUND * world.size]
         places = shared[world.rank :: world.size]
         own = [problems[place] for place in places]
         prompts = learner.spec.prompts([problem.question for problem in own])

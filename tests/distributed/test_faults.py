@@ -25,7 +25,7 @@ from torch.testing import assert_close
 
 from ds_latent import Callback
 from ds_latent.common.errors import EXIT_INTERRUPTED, SharedError, UserError
-from ds_latent.trainer.loop import EVALUATION_ROUND
+from ds_latent.trainer.validation import EVALUATION_ROUND
 
 LONG = {"train.steps": 10**6}
 

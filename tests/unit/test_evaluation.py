@@ -41,7 +41,7 @@ def test_the_paired_test_counts_only_disagreements():
 def test_a_report_of_samples_and_sets():
     def row(name, index, sample, answer):
         graded = vars(Grader()("1", f"### {answer}", ["<<1+1=2>>", "<<2-1=3>>"]))
-        lengths = {"n_thoughts": 2, "n_latents": 4, "n_tokens": 3}
+        lengths = {"n_thoughts": 2, "n_latents": 4, "n_tokens": 3, "n_steps": 0, "n_worked": 0}
         rest = {"thoughts": ["", ""], "truncated": False, "truncated_thoughts": 0, "seen": None}
         return (
             {"set": name, "index": index, "sample": sample, "answer": answer}
