@@ -1,4 +1,4 @@
-# Polynomial iteration from scratch, with forced codes and the transplant loss.
+# Polynomial iteration from scratch, with forced codes.
 #
 #   ds-latent task polynomial task --modulus 41 --length 8
 #   ds-latent sft --config configs/polynomial-default.yaml --model.path task/model \
@@ -12,18 +12,17 @@ prompt:
   max_answer_tokens: 4
   max_explanation_tokens: 3
 train:
-  epochs: 28
-  batch_size: 256
+  epochs: 24
+  batch_size: 128
   lr: 1.0e-3
   warmup_steps: 20
 sft:
   forced_share: 1
-  transplant: true
 parts:
   # A step is a bare number, which does not show how far into the question it is.
   latent: {name: "ds_latent.parts:CodeHead", numbered: true}
 eval:
-  every: 200
+  every: 250
 engine:
   precision: fp32
   token_budget: 16384

@@ -46,7 +46,8 @@ def stop_inside_the_last_evaluation(world, settings):
 def test_a_stop_leaves_an_evaluation_and_the_resume_does_it(on_ranks, recipe, tmp_path):
     val = tiny.write_rows(tmp_path / "val.jsonl", tiny.unseen(2 * EVALUATION_ROUND + 1))
     settings = recipe("sft", "run", {"data.val": str(val), "eval.max_problems": None})
-    assert on_ranks(2, stop_inside_the_last_evaluation, settings) == [(None, [0, 0, 4])] * 2
+    # Step 0 has two rounds and the transplants.
+    assert on_ranks(2, stop_inside_the_last_evaluation, settings) == [(None, [0, 0, 0, 4])] * 2
     assert on_ranks(2, train, "sft", settings) == [0, 0]
     assert [line["step"] for line in lines(tmp_path / "run/eval.jsonl")] == [0, 4]
 
