@@ -58,7 +58,6 @@ recipes:
   seeds: [0, 1, 2]
   variants:
     curriculum: {}
-    curriculum and transplant loss: {sft.transplant: true}
     forced codes and transplant loss: {sft.forced_share: 1, sft.transplant: true}
 
 answers:
