@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from ds_latent.model.decoding import AnyRank
 from ds_latent.model.kernels.attention import TRUNK
-from ds_latent.model.kernels.indices import integers, pack, send, take
+from ds_latent.model.kernels.indices import integers, pack, run_sums, send, take
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
 from ds_latent.model.policy import embed, pick, token_log_probs, width_of
 
@@ -37,7 +37,7 @@ class Explainer(nn.Module):
         order = places.tree.argsort(stable=True)
         order = order[places.position[order] >= FIRST_POSITION + per_thought - 1]
         scored = pick(token_log_probs(self.lm, take(hidden, order)), targets)
-        return scored.new_zeros(count).index_add(0, send(places.tree[order], scored.device), scored)
+        return run_sums(scored, lengths)
 
     @torch.no_grad()
     def explain(

@@ -18,9 +18,9 @@ from ds_latent.model.explainer import Explainer
 from ds_latent.model.generation import Generation
 from ds_latent.model.io import folder as model_folder
 from ds_latent.model.io.weights import distinct_weights
-from ds_latent.model.kernels.indices import send
+from ds_latent.model.kernels.indices import integers, run_sums
 from ds_latent.model.policy import Policy
-from ds_latent.model.replay import replay
+from ds_latent.model.replay import text_log_probs
 from ds_latent.model.requests import Latents, make_requests
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
 
@@ -122,12 +122,10 @@ class LatentReasoner(nn.Module):
         budget = min(self.token_budget, max(sizes, default=1) * _ANSWER_TOKENS_AT_ONCE // longest)
         totals: list[float] = []
         for part in _slices(generations, max(sizes, default=1), budget):
-            drawn = torch.from_numpy(np.concatenate([g.trace.latents for g in part if g.trace]))
-            trajectories, device = [g.trajectory for g in part], self.policy.lm.device
-            result = replay(self.policy, spec.limits, trajectories, drawn.to(device))
-            sums = torch.zeros(len(part), device=device)
-            owners = send(result.token_owner, device)
-            totals += sums.index_add_(0, owners, result.token_log_probs).tolist()
+            fed = torch.cat([g.latents for g in part]).flatten(0, 1).to(self.policy.lm.device)
+            trajectories = [g.trajectory for g in part]
+            scored = text_log_probs(self.policy, spec.limits, trajectories, fed)
+            totals += run_sums(scored, integers(len(g.tokens) for g in part)).tolist()
         return totals
 
     def roll_out(

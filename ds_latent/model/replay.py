@@ -123,7 +123,7 @@ class _Batch:
 
         n_latents = [trajectory.n_thoughts * limits.per_thought for trajectory in trajectories]
         self.depth, self.n_latents = max(n_latents, default=0), integers(n_latents)
-        self.latent_owner, self.slot = spans((self.n_latents + 1).clamp(max=limits.max_latents))
+        self.latent_owner, self.slot = spans(integers(t.n_drawn(limits) for t in trajectories))
         self.is_fed = self.slot < self.n_latents[self.latent_owner]
 
         self.targets, lengths = pack([trajectory.tokens for trajectory in trajectories])

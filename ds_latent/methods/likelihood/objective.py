@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from ds_latent.model.kernels.indices import integers, send, spans, take
+from ds_latent.model.kernels.indices import integers, run_sums, send, spans, take
 from ds_latent.model.stop_rules import STOP
 from ds_latent.trainer.terms import Batch, LossTerm
 
@@ -32,9 +32,7 @@ class GoldLoss(LossTerm):
 def _gold_log_probs(batch: Batch) -> Tensor:
     """[examples, thought limit + 1]: after so many thoughts, where that was tried."""
     tries = [(row, one) for row, e in enumerate(batch.examples) for one in e.continuations]
-    tokens = batch.continuation_log_probs()
-    owner, _ = spans(integers(len(one.tokens) for _, one in tries))
-    sums = tokens.new_zeros(len(tries)).index_add(0, send(owner, tokens.device), tokens)
+    sums = run_sums(batch.continuation_log_probs(), integers(len(one.tokens) for _, one in tries))
     rows, counts = integers(row for row, _ in tries), integers(one.n_thoughts for _, one in tries)
     return _table(batch, rows, counts, sums, _NOT_TRIED)
 

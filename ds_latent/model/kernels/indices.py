@@ -22,6 +22,12 @@ def spans(lengths: Tensor) -> tuple[Tensor, Tensor]:
     return owner, torch.arange(len(owner)) - (lengths.cumsum(0) - lengths)[owner]
 
 
+def run_sums(values: Tensor, lengths: Tensor) -> Tensor:
+    """[runs]: the sum of each run of these lengths in `values`."""
+    owner = send(torch.repeat_interleave(lengths), values.device)
+    return values.new_zeros(len(lengths)).index_add(0, owner, values)
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
