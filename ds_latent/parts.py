@@ -3,16 +3,19 @@
 from ds_latent.config.schema import Config
 from ds_latent.data.problems import Problem
 from ds_latent.data.training_data import TrainingData
+from ds_latent.methods.codi import Codi
 from ds_latent.methods.grpo.method import Grpo
 from ds_latent.methods.likelihood.method import Likelihood
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.method import Sft
-from ds_latent.model.codes import CodeHead
+from ds_latent.model.codes import CodedLatent, CodeHead, Share
 from ds_latent.model.decoding import Request
 from ds_latent.model.generation import Generation
-from ds_latent.model.latents import Gaussian, GaussianHead, HiddenState
+from ds_latent.model.latents import Gaussian, GaussianHead, HiddenState, ProjectionHead
+from ds_latent.model.loops import Jacobi
 from ds_latent.model.noise import noise_key
 from ds_latent.model.parts import Distribution, Latent, Loop, StopRule
+from ds_latent.model.soft_tokens import SoftTokens
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.stop_rules import FixedCount, StopHead
 from ds_latent.model.thinking import Thinking
@@ -27,6 +30,8 @@ __all__ = [
     "Batch",
     "Callback",
     "CodeHead",
+    "CodedLatent",
+    "Codi",
     "Config",
     "Distribution",
     "Example",
@@ -37,6 +42,7 @@ __all__ = [
     "Generation",
     "Grpo",
     "HiddenState",
+    "Jacobi",
     "Latent",
     "Learner",
     "Likelihood",
@@ -48,8 +54,11 @@ __all__ = [
     "Plan",
     "PriorLoss",
     "Problem",
+    "ProjectionHead",
     "Request",
     "Sft",
+    "Share",
+    "SoftTokens",
     "State",
     "Step",
     "StopHead",

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.loading import LISTS, Layer, flat_settings, load_config
+from ds_latent.config.presets import PRESETS
 from ds_latent.config.schema import TRAIN_DEFAULTS, Command, Config, PartsConfig, as_list
 from ds_latent.data.training_data import Rows
+from ds_latent.runs.checkpoints import FROZEN, Checkpoints
 
 Data = Rows | str | PathLike[str] | Sequence[str | PathLike[str]]
 """Rows in memory, or sources as `data.train` takes them."""
@@ -39,8 +42,14 @@ def make_job(
     parts: Iterable[Any] = (),
 ) -> Job:
     command = method if isinstance(method, str) else getattr(method, "command", None)
+    own: dict[str, Any] = {}
+    if command in PRESETS:
+        command, own = "sft", {"sft.method": command}
     if command not in TRAIN_DEFAULTS:
-        raise UserError(f'the method should be "sft", "rl" or a Method, not {method!r:.60}')
+        raise UserError(
+            f'the method should be "sft", "rl", a Method or a preset ({", ".join(PRESETS)}), '
+            f"not {method!r:.60}"
+        )
     layers = as_list(settings)
     if not all(isinstance(layer, Mapping | str | PathLike | None) for layer in layers):
         raise UserError("the settings should be a dict, a YAML file, or a list of those")
@@ -52,7 +61,6 @@ def make_job(
     given += [(_key_of(part), part) for part in as_list(parts)]
     given += [("parts.method", method)] * (not isinstance(method, str))
     given += [("reward.matcher", matcher)] * (matcher is not None)
-    own: dict[str, Any] = {}
     for key, value in given:
         if key in LISTS:
             before = next((layer[key] for layer in reversed([*layers, own]) if key in layer), None)
@@ -66,10 +74,21 @@ def make_job(
         if rows is not None:
             own[key] = rows if is_source(rows) else IN_MEMORY
     config = load_config(command, *layers, own)
+    if command == "rl" and _lacks_explainer(config):
+        reader = "reward.coherence" if config.rl.objective == "grpo" else "rl.anchor_weight"
+        config = load_config(command, {reader: 0}, *layers, own)
     for sources, rows in zip((config.data.train, config.data.val), in_memory, strict=True):
         if rows is None and IN_MEMORY in map(str, sources or ()):
             raise UserError("these settings are of a run whose data was in memory; give it again")
     return Job(command, config, *in_memory)
+
+
+def _lacks_explainer(config: Config) -> bool:
+    """A run that has saved no longer needs its starting model, and has its own copy."""
+    saved = Checkpoints(config.run.dir)
+    copies = [saved.folder(step) / FROZEN for step in saved.steps()]
+    model = copies[-1] if copies else Path(config.model.path)
+    return (model / "policy").is_dir() and not (model / "explainer").is_dir()
 
 
 def _key_of(part: Any) -> str:

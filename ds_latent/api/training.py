@@ -53,7 +53,7 @@ def train(
 ) -> Result:
     """Train to the target, or resume the run in `run.dir`. Under a launcher, every rank calls it.
 
-    method     "sft", "rl", or a `Method`.
+    method     "sft", "rl", a preset such as "codi", or a `Method`.
     settings   A dict with dotted or nested keys, a YAML file, or a list of those; later ones win.
     data, val  Lists of dicts or `datasets.Dataset`s, in place of `data.train` and `data.val`.
     rewards    Functions to add to `reward.functions`, or {"name": function, "weight": 0.5}.

@@ -8,6 +8,7 @@ from typing import Any
 
 from ds_latent.cli import commands
 from ds_latent.config.loading import SOURCES, unknown_setting
+from ds_latent.config.presets import PRESETS
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, TRAIN_DEFAULTS
 from ds_latent.tasks.catalog import OPTIONS, TASKS, takers
 
@@ -55,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
             action="store_true",
             help="check the settings, data and rewards without weights, and show an example",
         )
-        _add_settings(sub)
+        _add_settings(sub, presets=sub is sft)
     prepare = command("prepare", commands.prepare, "Fetch the model and tokenise the data.")
     check = command("check", commands.check, "Rehearse a run, and project its time and size.")
     for sub in (prepare, check):
@@ -63,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
             "training",
             nargs="?",
             choices=list(TRAIN_DEFAULTS),
-            help="default: rl if model.path is a model folder, otherwise sft",
+            help="default: sft with a method or a plain LM, otherwise rl",
         )
         _add_settings(sub, launches=sub is check)
 
@@ -152,7 +153,9 @@ def _add_grading(parser: argparse.ArgumentParser) -> None:
     add("--token-budget", type=_count, metavar="N", help="positions at once; default: 32768")
 
 
-def _add_settings(parser: argparse.ArgumentParser, launches: bool = True) -> None:
+def _add_settings(
+    parser: argparse.ArgumentParser, launches: bool = True, presets: bool = True
+) -> None:
     parser.usage = "%(prog)s --config FILE [--section.key VALUE ...]" + " [--nproc N]" * launches
     parser.set_defaults(takes_settings=True)
     parser.add_argument(
@@ -170,9 +173,10 @@ def _add_settings(parser: argparse.ArgumentParser, launches: bool = True) -> Non
         meaning = f"{field.description} {default_of(key)}".replace("%", "%%")
         # A shell turns a glob into several words.
         words: Any = {"action": "extend", "nargs": "+"} if key in SOURCES else {"action": "append"}
-        settings.add_argument(
-            f"--{key}", default=argparse.SUPPRESS, metavar="X", help=meaning, **words
-        )
+        flags = [f"--{key}"]
+        if key == "sft.method" and presets:
+            flags, meaning = [*flags, "--method"], f"{meaning} One of {', '.join(PRESETS)}."
+        settings.add_argument(*flags, default=argparse.SUPPRESS, metavar="X", help=meaning, **words)
     for key in COLUMN_SETTINGS:
         settings.add_argument(
             f"--{key}", action="append", default=argparse.SUPPRESS, help=argparse.SUPPRESS

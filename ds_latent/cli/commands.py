@@ -164,8 +164,9 @@ def _settings(arguments: Namespace) -> tuple[Command, list[Layer]]:
     typed = vars(arguments).keys() & {*SETTINGS, *COLUMN_SETTINGS}
     given = {key: parse_override(key, getattr(arguments, key)) for key in sorted(typed)}
     command, layers = getattr(arguments, "training", arguments.command), [*arguments.config, given]
-    model = Path(load_config(command or "sft", *layers).model.path)
-    return command or ("rl" if (model / "ds_latent.json").is_file() else "sft"), layers
+    config = load_config(command or "sft", *layers)
+    is_trained = (Path(config.model.path) / "ds_latent.json").is_file()
+    return command or ("rl" if is_trained and not config.sft.method else "sft"), layers
 
 
 def _spawn_ranks(arguments: Namespace) -> int | None:

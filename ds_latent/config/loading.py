@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from ds_latent.common.errors import UserError
+from ds_latent.config.presets import PRESETS
 from ds_latent.config.schema import (
     COLUMN_SETTINGS,
     SETTINGS,
@@ -31,13 +32,15 @@ _STRUCTURED = (*LISTS, "data.columns", "data.val_columns")
 
 
 def load_config(command: Command, *layers: Layer) -> Config:
-    """Each layer overrides those before it."""
+    """Each layer overrides those before it, and all override the preset that they name."""
     values = {f"train.{key}": value for key, value in TRAIN_DEFAULTS[command].items()}
     for layer in map(flat_settings, layers):
         if layer.get("train.epochs"):
             # A target typed on the command line must not lose to the file's.
             values.pop("train.steps", None)
         values |= layer
+    if command == "sft":
+        values = flat_settings(PRESETS.get(str(values.get("sft.method")))) | values
     for key in values.keys() & COLUMN_SETTINGS:
         parent, _, role = key.rpartition(".")
         others = values.get(parent)

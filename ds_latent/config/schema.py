@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from ds_latent.common.user_code import Given, own_name
+from ds_latent.config.presets import PRESETS
 
 Command = Literal["sft", "rl"]
 Precision = Literal["fp32", "bf16"]
@@ -32,7 +33,6 @@ CHAT = "chat"
 BUILT_IN = "built-in"
 """In place of a matcher's name."""
 
-# The published recipes' values, but for SFT's decay.
 TRAIN_DEFAULTS: dict[Command, dict[str, Any]] = {
     "sft": {"batch_size": 32, "lr": 1e-4, "lr_schedule": "cosine", "weight_decay": 0.01},
     "rl": {"batch_size": 16, "lr": 1e-6, "lr_schedule": "constant", "weight_decay": 0.0},
@@ -103,7 +103,7 @@ class ModelConfig(Section):
     path: Source = Field(min_length=1)
     """A hub name, a Hugging Face folder or a ds-latent model folder."""
     explainer: Source | None = None
-    """The causal LM that the explainer starts from. Default: the same as the policy."""
+    """The causal LM that a new explainer starts from. Default: the same as the policy."""
     explainer_layers: Count | None = None
     """Keep only so many of that LM's first layers, which makes the explainer cheaper."""
     initial_log_variance: Number = -4.0
@@ -247,15 +247,21 @@ class PromptConfig(Section):
 
 
 class SftConfig(Section):
+    method: str | None = None
+    """A preset of other settings, which yours override; `--method` for short. Default: the
+    settings' own defaults, which are atp-latent."""
+    curriculum: bool = True
+    """false starts at the last stage, as sft.forced_share does."""
     first_stage: Whole | None = None
-    """The curriculum's first stage. Default: the model folder's stage, or 1; with
-    sft.forced_share, the last."""
+    """The curriculum's first stage. Default: the model folder's stage, or 1."""
     last_stage: Whole | None = None
     """The curriculum's last stage; 0 keeps every step as text. Default: latent.max_thoughts."""
     steps_per_stage: Count | None = None
     """Steps in a stage. Default: the stages that the data needs share the run evenly."""
     epochs_per_stage: Positive | None = None
     """The same in epochs."""
+    stage_mixing: Share = 0.0
+    """The chance that a problem is taught at an earlier stage, drawn evenly."""
     reset_optimizer: Literal["never", "stage", "epoch"] = "never"
     """When AdamW forgets its moments: never, or at each new stage or epoch."""
     explainer_weight: NonNegative = 1.0
@@ -265,11 +271,18 @@ class SftConfig(Section):
     forced_share: Annotated[NonNegative, Field(le=1)] = 0.0
     """The share of the run, from its start, that feeds forced codes in place of the latent loop."""
     code_weight: NonNegative = 5.0
-    """The weight of each latent's squared error against its code, if the latent is CodeHead."""
+    """The weight of each latent's loss against its code, if it is a latent with codes."""
     transplant: bool = False
     """Score an answer behind another question, once all its steps are thoughts."""
     dropout: bool = False
     """Use the models' own dropout. Results then depend on the number of ranks."""
+
+    @field_validator("method")
+    @classmethod
+    def _is_preset(cls, name: str | None) -> str | None:
+        if name is not None and name not in PRESETS:
+            raise ValueError(f"should be one of {', '.join(PRESETS)}")
+        return name
 
     @model_validator(mode="after")
     def _one_pace(self) -> Self:
@@ -284,7 +297,7 @@ class RlConfig(Section):
     a problem."""
     anchor_weight: NonNegative | None = None
     """The weight of the loss that holds each thought to the explainer's reading of it.
-    Default: 1 under likelihood, and 0 under grpo."""
+    Default: 1 under likelihood if the model has an explainer, and otherwise 0."""
     group_size: Annotated[Whole, Field(ge=2)] = 8
     """Rollouts for each problem, at least 2: an advantage compares them."""
     updates_per_step: Count = 1
@@ -327,7 +340,8 @@ class RewardConfig(Section):
     format: Number = 0.5
     """The weight of an output that is `###` and an answer."""
     coherence: Number = 0.1
-    """The weight of the share of thoughts whose result is used."""
+    """The weight of the share of thoughts whose result is used. For a model without an
+    explainer, the default is 0."""
     thought_penalty: NonNegative = 0.0
     """What each thought takes off the reward of a right answer."""
     matcher: MatcherName | None = None

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ds_latent.model.kernels.indices import take
-from ds_latent.trainer.terms import Batch, LossTerm
+from ds_latent.model.kernels.indices import integers, take
+from ds_latent.trainer.terms import Batch, Example, LossTerm
 
 
 class TextLoss(LossTerm):
@@ -20,12 +20,16 @@ class ExplainerLoss(LossTerm):
 
     unit = "thought"
 
+    def count(self, example: Example) -> int:
+        return sum(map(bool, example.explanations))
+
     def forward(self, batch: Batch) -> Tensor:
         steps = [tokens for example in batch.examples for tokens in example.explanations]
         if not steps:
             return batch.replay.latents.new_zeros(0)
         assert batch.reasoner.explainer
-        return -batch.reasoner.explainer.log_probs(batch.latents, steps)
+        thoughts = take(batch.latents, integers(row for row, tokens in enumerate(steps) if tokens))
+        return -batch.reasoner.explainer.log_probs(thoughts, list(filter(None, steps)))
 
 
 class StopLoss(LossTerm):

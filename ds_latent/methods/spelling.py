@@ -35,9 +35,9 @@ def check_mark(spec: ModelSpec) -> None:
         )
 
 
-def check_worked(data: TrainingData, spec: ModelSpec) -> None:
-    """Every answer, and every step that is taught."""
-    has_steps, explainer = spec.settings.max_thoughts > 0, spec.explainer
+def check_worked(data: TrainingData, spec: ModelSpec, has_steps: bool) -> None:
+    """Every answer and, if they are taught, every step."""
+    explainer = spec.explainer
     recipe = ["spelling", data.fingerprints["data.train"], has_steps, spec.policy.rules]
     cached(
         [*recipe, explainer and explainer.rules], lambda: _check_worked(data.train, spec, has_steps)

@@ -16,7 +16,7 @@ from ds_latent.model.noise import Draw, choose, latent_noise
 from ds_latent.model.policy import Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
 from ds_latent.model.stop_rules import STOP
-from ds_latent.model.thinking import Thinking
+from ds_latent.model.thinking import Prompted, Thinking
 from ds_latent.model.trajectory import Trace, Trajectory
 
 AnyRank = Callable[[bool], bool]
@@ -65,16 +65,15 @@ def decode(
     keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
     actions = _Actions(policy, limits, keys, temperature)
-    if policy.loop and limits.max_latents:
-        prompts, sampled = [r.prompt for r in requests], None if temperature is None else keys
-        actions.give(
-            slice(None), Thinking(policy, prompts, tree, sampled, limits.max_latents).run()
-        )
-    actions.obey(requests)
-
     cache = TreeKVCache(policy.lm, len(requests))
     hidden = cache.extend(policy.embed(prompt_ids), trunks(prompt_lengths))
     hidden = take(hidden, (prompt_lengths.cumsum(0) - 1)[tree])
+    if policy.loop and limits.max_latents:
+        prompted = Prompted(cache, tree, prompt_lengths[tree], hidden)
+        sampled = None if temperature is None else keys
+        actions.give(slice(None), Thinking(policy, prompted, sampled, limits.max_latents).run())
+    actions.obey(requests)
+
     # The rows of `hidden` are the thinkers, then the writers; finished rollouts are in neither.
     thinkers = torch.arange(len(tree))
     writers = thinkers[:0]

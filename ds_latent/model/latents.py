@@ -1,10 +1,11 @@
-"""The built-in latents: ATP-Latent's Gaussian head, and Coconut's hidden state."""
+"""The built-in latents: ATP-Latent's Gaussian head, Coconut's hidden state, CODI's projection."""
 
 import math
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ds_latent.common.errors import UserError
 from ds_latent.model.parts import Distribution, Latent
 
 
@@ -67,3 +68,22 @@ class HiddenState(Latent):
 
     def forward(self, hidden: Tensor, lm: nn.Module) -> Tensor:
         return hidden
+
+
+class ProjectionHead(Latent):
+    """The hidden state through a small network, whose `inner` width is the model's by default."""
+
+    def __init__(self, inner: int | None = None) -> None:
+        super().__init__()
+        if inner is not None and not (type(inner) is int and inner > 0):
+            raise UserError("ProjectionHead: `inner` should be a whole number from 1")
+        self.inner = inner
+
+    def build(self, width: int) -> None:
+        inner = self.inner or width
+        self.fc = nn.Sequential(
+            nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width), nn.LayerNorm(width)
+        )
+
+    def forward(self, hidden: Tensor, lm: nn.Module) -> Tensor:
+        return self.fc(hidden)

@@ -8,13 +8,16 @@ from typing import Any
 from ds_latent.common.errors import UserError
 from ds_latent.common.user_code import load, own_name
 from ds_latent.model.codes import CodeHead
-from ds_latent.model.latents import GaussianHead, HiddenState
+from ds_latent.model.latents import GaussianHead, HiddenState, ProjectionHead
+from ds_latent.model.loops import Jacobi
 from ds_latent.model.parts import MODEL_KINDS, Part, as_json
 from ds_latent.model.settings import PartRecord
+from ds_latent.model.soft_tokens import SoftTokens
 from ds_latent.model.stop_rules import FixedCount, StopHead
 
+_LATENTS = (GaussianHead, HiddenState, ProjectionHead, CodeHead, SoftTokens)
 BUILT_IN_PARTS: dict[str, type[Part]] = {
-    kind.__name__: kind for kind in (GaussianHead, CodeHead, HiddenState, StopHead, FixedCount)
+    kind.__name__: kind for kind in (*_LATENTS, StopHead, FixedCount, Jacobi)
 }
 
 

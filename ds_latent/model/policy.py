@@ -1,6 +1,6 @@
 """The policy: a causal LM with a latent, a stop rule and, perhaps, a loop of its own."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -9,14 +9,16 @@ from ds_latent.common.errors import UserError
 from ds_latent.model.kernels.indices import send
 from ds_latent.model.kernels.linear import open_pool, tune_linear_layers
 from ds_latent.model.latents import Point
-from ds_latent.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from ds_latent.model.spec import ModelSpec
 
 ATTRIBUTES = {"latent": "latent_head", "stop_rule": "stop_head", "loop": "loop"}
 """Where each kind of part sits. Stored weights are named after these."""
 
 
 class Policy(nn.Module):
-    def __init__(self, lm: PreTrainedModel, spec: ModelSpec) -> None:
+    def __init__(self, lm: PreTrainedModel, spec: "ModelSpec") -> None:
         super().__init__()
         self.width, self.has_density = width_of(lm), spec.has_density
         self.lm = lm

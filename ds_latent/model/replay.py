@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,24 @@ from ds_latent.model.noise import latent_noise
 from ds_latent.model.parts import Distribution
 from ds_latent.model.policy import Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
-from ds_latent.model.thinking import Thinking
+from ds_latent.model.thinking import Prompted, Thinking
 from ds_latent.model.trajectory import Trajectory
+
+
+class Forcing(NamedTuple):
+    """Latents to feed in one pass, as teacher forcing feeds gold tokens."""
+
+    codes: Distribution
+    """With a row for each drawn latent."""
+    redraws: bool
+    """The replay's latents are the model's own draws after them, and not the codes."""
+
+
+class Aside(NamedTuple):
+    """Of the texts that follow the prompts with no thoughts, as in `Replay`."""
+
+    token_log_probs: Tensor
+    layers: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,8 @@ class Replay:
     """The `Distribution` that each drawn latent came from."""
     latents: Tensor
     """[drawn, width], in fp32."""
+    sources: Tensor
+    """[drawn, width]: the last hidden state before each."""
     latent_owner: Tensor
     """[drawn]"""
     is_fed: Tensor
@@ -40,8 +58,16 @@ class Replay:
     """[tokens]"""
     token_log_probs: Tensor
     """[tokens]"""
-    hidden: Tensor
-    """[tokens, width]: the last hidden state that each token is predicted from."""
+    layers: list[Tensor]
+    """Each [tokens, width]: the hidden states that each token is predicted from. The last layer's
+    alone, unless all were asked for; those begin with the embeddings'."""
+    aside: Aside
+    forced: Distribution | None
+    """The codes that were fed, if any."""
+
+    @property
+    def hidden(self) -> Tensor:
+        return self.layers[-1]
 
     @property
     def choice_owner(self) -> Tensor:
@@ -55,42 +81,53 @@ def replay(
     trajectories: Sequence[Trajectory],
     latents: Tensor | None = None,
     temperature: float = 1.0,
-    teacher: Distribution | None = None,
+    forcing: Forcing | None = None,
+    asides: Sequence[Sequence[int]] = (),
+    layers: bool = False,
 ) -> Replay:
-    """Given `latents`, [drawn, width], are fixed inputs, and one pass does. Otherwise the latent
-    loop runs with each trajectory's own noise, and gradients flow through it.
+    """Given `latents`, [drawn, width], are fixed inputs, and one pass does; so it does with
+    `forcing`. Otherwise the latent loop runs with each trajectory's own noise, and gradients flow
+    through it.
 
-    With a `teacher`, draws from that are fed in one pass, and the result's latents are the model's
-    own draws after them.
+    `asides` has a text, or an empty one, for each trajectory. `layers` asks for all hidden states.
     """
-    batch = _Batch(policy, limits, trajectories)
-    if teacher:
+    batch = _Batch(policy, limits, trajectories, asides, layers)
+    if forcing:
         noise = batch.noise(torch.arange(len(batch.slot)))
-        latents = teacher.sample(noise)
-    elif latents is None and policy.loop and limits.max_latents:
-        latents = batch.run_own_loop(limits.max_latents)
-    if latents is None:
-        distribution, latents, text_hidden = batch.run_loop()
-    else:
-        sources, text_hidden = batch.run_once(take(latents, batch.is_fed))
+        distribution, latents = forcing.codes, forcing.codes.sample(noise)
+        sources, states = batch.run_once(take(latents, batch.is_fed))
+        if forcing.redraws:
+            distribution = policy.next_latent(sources)
+            latents = distribution.sample(noise)
+    elif latents is not None:
+        sources, states = batch.run_once(take(latents, batch.is_fed))
         distribution = policy.next_latent(sources)
-        latents = distribution.sample(noise) if teacher else latents
+    elif policy.loop and limits.max_latents:
+        latents, sources, states = batch.run_own_loop(limits.max_latents)
+        distribution = policy.next_latent(sources)
+    else:
+        distribution, latents, sources, states = batch.run_loop()
     is_asked = batch.slot % limits.per_thought == 0
     decisions, thought = (
         (~batch.is_fed[is_asked]).long(),
         batch.slot[is_asked] // limits.per_thought,
     )
     stop_log_probs = policy.stop_log_probs(take(latents, is_asked), thought, temperature)
+    log_probs = pick(token_log_probs(policy.lm, states[-1], temperature), batch.targets)
+    own, aside = slice(len(batch.token_owner)), slice(len(batch.token_owner), None)
     return Replay(
         distribution=distribution,
         latents=latents,
+        sources=sources,
         latent_owner=batch.latent_owner,
         is_fed=batch.is_fed,
         is_asked=is_asked,
         stop_log_probs=pick(stop_log_probs, decisions),
-        token_owner=batch.text_places.branch,
-        token_log_probs=pick(token_log_probs(policy.lm, text_hidden, temperature), batch.targets),
-        hidden=text_hidden,
+        token_owner=batch.token_owner,
+        token_log_probs=log_probs[own],
+        layers=[hidden[own] for hidden in states],
+        aside=Aside(log_probs[aside], [hidden[aside] for hidden in states]),
+        forced=forcing.codes if forcing else None,
     )
 
 
@@ -99,14 +136,20 @@ def text_log_probs(
 ) -> Tensor:
     """[tokens], with `fed`, [latents, width], as the trajectories' thoughts."""
     batch = _Batch(policy, limits, trajectories)
-    return pick(token_log_probs(policy.lm, batch.run_once(fed)[1]), batch.targets)
+    _, (hidden,) = batch.run_once(fed)
+    return pick(token_log_probs(policy.lm, hidden), batch.targets)
 
 
 class _Batch:
     def __init__(
-        self, policy: Policy, limits: RolloutLimits, trajectories: Sequence[Trajectory]
+        self,
+        policy: Policy,
+        limits: RolloutLimits,
+        trajectories: Sequence[Trajectory],
+        asides: Sequence[Sequence[int]] = (),
+        layers: bool = False,
     ) -> None:
-        self.policy = policy
+        self.policy, self.layers = policy, layers
         trees = tree_numbers(trajectory.group for trajectory in trajectories)
         prompts = {
             tree: trajectory.prompt for tree, trajectory in zip(trees, trajectories, strict=True)
@@ -115,8 +158,7 @@ class _Batch:
         self.tree = integers(trees)
         self.keys = integers(trajectory.noise_key for trajectory in trajectories)
 
-        self.prompts = list(prompts.values())
-        self.prompt_ids, prompt_lengths = pack(self.prompts)
+        self.prompt_ids, prompt_lengths = pack(list(prompts.values()))
         self.prompt_places = trunks(prompt_lengths)
         self.prompt_length = prompt_lengths[self.tree]
         self.prompt_end = (prompt_lengths.cumsum(0) - 1)[self.tree]
@@ -126,10 +168,14 @@ class _Batch:
         self.latent_owner, self.slot = spans(integers(t.n_drawn(limits) for t in trajectories))
         self.is_fed = self.slot < self.n_latents[self.latent_owner]
 
-        self.targets, lengths = pack([trajectory.tokens for trajectory in trajectories])
-        self.text_ids, _ = pack([[limits.end_latent, *p.tokens][:-1] for p in trajectories])
-        trajectory, offset = spans(lengths)
-        self.text_places = self._after_prompt(trajectory, self.n_latents[trajectory] + offset)
+        # The trajectories' texts, and then the asides, each of which is a branch of its own.
+        texts = [[limits.end_latent, *trajectory.tokens] for trajectory in trajectories]
+        self.targets, lengths = pack([text[1:] for text in (*texts, *asides)])
+        self.text_ids, _ = pack([text[:-1] for text in (*texts, *asides)])
+        branch, offset = spans(lengths)
+        owner, is_own = branch % max(len(texts), 1), branch < len(texts)
+        places = self._after_prompt(owner, self.n_latents[owner] * is_own + offset)
+        self.text_places, self.token_owner = places._replace(branch=branch), owner[is_own]
 
     def noise(self, drawn: Tensor) -> Tensor:
         """[drawn, width], for the drawn latents of these numbers."""
@@ -137,31 +183,35 @@ class _Batch:
         keys, slots = send(torch.stack([keys, slots]), self.policy.lm.device)
         return latent_noise(keys, slots, self.policy.width)
 
-    def run_own_loop(self, slots: int) -> Tensor:
-        """The drawn latents, as the policy's `Loop` part computes them."""
-        every = Thinking(self.policy, self.prompts, self.tree, self.keys, slots).run()
-        return take(every.flatten(0, 1), self.latent_owner * slots + self.slot)
-
-    def run_once(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """From the fed latents: the hidden states that draw each latent, and those of the texts."""
+    def run_once(self, latents: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """From the fed latents: the hidden states that draw each latent, and the texts' states."""
         n_prompt, n_text = len(self.prompt_ids), len(self.text_ids)
         embedded = self.policy.embed(torch.cat([self.prompt_ids, self.text_ids]))
-        fed = self._after_prompt(self.latent_owner[self.is_fed], self.slot[self.is_fed])
-        hidden = self.cache.extend(
+        states = self.cache.states(
             torch.cat([embedded, latents.to(embedded.dtype)]),
-            Places.join(self.prompt_places, self.text_places, fed),
+            Places.join(self.prompt_places, self.text_places, self._fed_places()),
+            self.layers,
         )
-        # A first latent comes from its prompt's end, and the others from the latent before.
-        previous = n_prompt + n_text + self.is_fed.cumsum(0) - self.is_fed.long() - 1
-        source = torch.where(self.slot == 0, self.prompt_end[self.latent_owner], previous)
-        return take(hidden, source), hidden[n_prompt : n_prompt + n_text]
+        sources = self._sources(states[-1], self.prompt_end, n_prompt + n_text)
+        return sources, [hidden[n_prompt : n_prompt + n_text] for hidden in states]
 
-    def run_loop(self) -> tuple[Any, Tensor, Tensor]:
-        """Latent by latent: their distribution, the latents, and the texts' hidden states."""
-        policy = self.policy
-        embedded = policy.embed(torch.cat([self.prompt_ids, self.text_ids]))
-        prompt, text = embedded.split([len(self.prompt_ids), len(self.text_ids)])
-        hidden = self.cache.extend(prompt, self.prompt_places)
+    def run_own_loop(self, slots: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The drawn latents as the policy's `Loop` part computes them, and as in `run_once`."""
+        hidden, text = self._read_prompts()
+        ends = take(hidden, self.prompt_end)
+        prompted = Prompted(self.cache, self.tree, self.prompt_length, ends)
+        every = Thinking(self.policy, prompted, self.keys, slots).run()
+        latents = take(every.flatten(0, 1), self.latent_owner * slots + self.slot)
+        inputs = torch.cat([text, take(latents, self.is_fed).to(text.dtype)])
+        places = Places.join(self.text_places, self._fed_places())
+        states = self.cache.states(inputs, places, self.layers)
+        known, rows = torch.cat([ends, states[-1]]), torch.arange(len(ends))
+        sources = self._sources(known, rows, len(ends) + len(text))
+        return latents, sources, [hidden[: len(text)] for hidden in states]
+
+    def run_loop(self) -> tuple[Any, Tensor, Tensor, list[Tensor]]:
+        """Latent by latent: their distribution, the latents, and as in `run_once`."""
+        policy, (hidden, text) = self.policy, self._read_prompts()
 
         # Time order: all trajectories' first latents, then all their second ones, and so on.
         by_time = self.slot.argsort(stable=True)
@@ -169,7 +219,7 @@ class _Batch:
         owner, is_fed = self.latent_owner[by_time], self.is_fed[by_time]
         noise = self.noise(by_time)
         by_slot = list(zip(*(part.split(sizes) for part in (owner, is_fed, noise)), strict=True))
-        distributions, drawn = [], []
+        sources, distributions, drawn = [], [], []
 
         def draw(slot: int, hidden: Tensor) -> tuple[Tensor, Places]:
             """Draw this slot's latents, and return those that are fed, with their places.
@@ -178,7 +228,8 @@ class _Batch:
             Past the thought limit there is no slot, and nothing is drawn.
             """
             owners, feeds, draws = by_slot[slot]
-            distributions.append(policy.next_latent(hidden[: len(owners)]))
+            sources.append(hidden[: len(owners)])
+            distributions.append(policy.next_latent(sources[-1]))
             drawn.append(distributions[-1].sample(draws))
             return take(drawn[-1], feeds).to(text.dtype), self._after_prompt(owners[feeds], slot)
 
@@ -186,13 +237,28 @@ class _Batch:
         for slot in range(1, self.depth):
             fed, places = draw(slot, self.cache.extend(fed, places))
         # The texts wait for no later latent, so they share the last ones' pass.
-        hidden = self.cache.extend(torch.cat([fed, text]), Places.join(places, self.text_places))
+        inputs, places = torch.cat([fed, text]), Places.join(places, self.text_places)
+        states = self.cache.states(inputs, places, self.layers)
         if self.depth:
-            draw(self.depth, hidden)
+            draw(self.depth, states[-1])
         by_owner = by_time.argsort()
-        columns = (*zip(*distributions, strict=True), drawn)
-        *fields, latents = (take(torch.cat([*column]), by_owner) for column in columns)
-        return type(distributions[0])(*fields), latents, hidden[len(fed) :]
+        columns = (*zip(*distributions, strict=True), drawn, sources)
+        *fields, latents, before = (take(torch.cat([*column]), by_owner) for column in columns)
+        return type(distributions[0])(*fields), latents, before, [h[len(fed) :] for h in states]
+
+    def _read_prompts(self) -> tuple[Tensor, Tensor]:
+        """The prompts' hidden states, and the texts' embeddings."""
+        embedded = self.policy.embed(torch.cat([self.prompt_ids, self.text_ids]))
+        prompt, text = embedded.split([len(self.prompt_ids), len(self.text_ids)])
+        return self.cache.extend(prompt, self.prompt_places), text
+
+    def _sources(self, hidden: Tensor, prompt_end: Tensor, first_fed: int) -> Tensor:
+        """A first latent comes from its prompt's end, and the others from the latent before."""
+        previous = first_fed + self.is_fed.cumsum(0) - self.is_fed.long() - 1
+        return take(hidden, torch.where(self.slot == 0, prompt_end[self.latent_owner], previous))
+
+    def _fed_places(self) -> Places:
+        return self._after_prompt(self.latent_owner[self.is_fed], self.slot[self.is_fed])
 
     def _after_prompt(self, owner: Tensor, offset: Tensor | int) -> Places:
         return Places(self.tree[owner], owner, self.prompt_length[owner] + offset)

@@ -49,6 +49,8 @@ class ModelSettings:
     """A Gaussian head and a stop head. Otherwise the hidden state, and a fixed count."""
     parts: dict[str, PartRecord] = field(default_factory=dict)
     """By kind, those that replace the two above; and the last run's method and loss terms."""
+    method: str | None = None
+    """The preset that its last SFT named."""
     matcher: str | None = None
     """The name of the user's matcher that judged its answers."""
     base_model: str | None = None

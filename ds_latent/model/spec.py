@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,8 +18,8 @@ from ds_latent.model.architecture import keep_layers, rope_switch, text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.latents import GaussianHead, HiddenState
 from ds_latent.model.part_records import require_parts
-from ds_latent.model.parts import Latent, Part, StopRule
-from ds_latent.model.settings import ModelSettings, RolloutLimits
+from ds_latent.model.parts import MODEL_KINDS, Latent, Part, StopRule
+from ds_latent.model.settings import ModelSettings, PartRecord, RolloutLimits
 from ds_latent.model.stop_rules import FixedCount, StopHead
 from ds_latent.model.text import END_LATENT, LATENT_TOKENS, LMSpec
 
@@ -45,16 +46,31 @@ class ModelSpec:
         usual = StopHead if self.settings.heads else FixedCount
         return cast(StopRule, self.parts["stop_rule"] if "stop_rule" in self.parts else usual())
 
+    @cached_property
+    def stops_early(self) -> bool:
+        return self.stop_rule.stops_early
+
     @property
     def has_density(self) -> bool:
         """A loop of its own draws each latent from other inputs than those that end up fed."""
         return self.latent.has_density and "loop" not in self.parts
 
-    def has_part(self, kind: str, part: Part) -> bool:
-        """Whether the model was trained with a part of this one's class and options."""
-        usual = {"latent": self.latent.record(), "stop_rule": self.stop_rule.record()}
-        own = (usual | self.settings.parts).get(kind)
-        return bool(own and own.describes(part.record()))
+    def differing_parts(self, other: "ModelSpec") -> tuple[str, ...]:
+        """The kinds of part that the two do not have in the same class with the same options."""
+
+        def records(spec: ModelSpec) -> dict[str, PartRecord]:
+            usual = {"latent": spec.latent.record(), "stop_rule": spec.stop_rule.record()}
+            return usual | spec.settings.parts
+
+        pairs = {kind: (records(self).get(kind), records(other).get(kind)) for kind in MODEL_KINDS}
+        return tuple(
+            k for k, (a, b) in pairs.items() if a != b and not (a and b and a.describes(b))
+        )
+
+    def with_explainer(self, source: str, layers: int | None) -> "ModelSpec":
+        reader = read_lm_spec(source)
+        keep_layers(reader.config, layers)
+        return replace(self, explainer=reader)
 
     def with_recorded_parts(self, model: object, given: Iterable[Any]) -> "ModelSpec":
         """Refuses unless `given` holds the outside parts that the model was trained with."""
@@ -127,10 +143,8 @@ class ModelSpec:
         settings = ModelSettings(
             base_model=short_name(policy), wraps_prompt=False, knows_all_seen=True
         )
-        reader = read_lm_spec(explainer) if explainer else None
-        if reader:
-            keep_layers(reader.config, explainer_layers)
-        return ModelSpec(settings, lm_spec, reader, seen=np.empty(0, np.int64))
+        spec = ModelSpec(settings, lm_spec, None, seen=np.empty(0, np.int64))
+        return spec.with_explainer(explainer, explainer_layers) if explainer else spec
 
     def configured(self, config: Config) -> "ModelSpec":
         """With the latent and prompt settings that the config gives."""

@@ -9,8 +9,8 @@ from ds_latent.config.schema import QUESTION
 from ds_latent.model.architecture import context_of
 from ds_latent.model.settings import ModelSettings
 
-START_LATENT, END_LATENT = "<|start-latent|>", "<|end-latent|>"
-LATENT_TOKENS = [START_LATENT, END_LATENT, "<|latent|>"]
+START_LATENT, END_LATENT, LATENT = "<|start-latent|>", "<|end-latent|>", "<|latent|>"
+LATENT_TOKENS = [START_LATENT, END_LATENT, LATENT]
 
 
 class LMSpec:

@@ -1,38 +1,42 @@
 """What a `Loop` part computes with: the model's latents at many slots in one pass."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ds_latent.common.errors import UserError
-from ds_latent.model.kernels.indices import pack, send, take
-from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
+from ds_latent.model.kernels.indices import send
+from ds_latent.model.kernels.tree_cache import Places, TreeKVCache
 from ds_latent.model.noise import latent_noise
 
 if TYPE_CHECKING:
     from ds_latent.model.policy import Policy
 
 
+class Prompted(NamedTuple):
+    """Some rollouts, with their prompts already read."""
+
+    cache: TreeKVCache
+    tree: Tensor
+    """[rows]: which prompt each has."""
+    length: Tensor
+    """[rows]: of its prompt."""
+    hidden: Tensor
+    """[rows, width]: at its prompt's end."""
+
+
 class Thinking:
-    """Some rollouts, with their prompts already read. A slot is the place of one latent."""
+    """A slot is the place of one latent."""
 
     def __init__(
-        self,
-        policy: "Policy",
-        prompts: Sequence[list[int]],
-        tree: Tensor,
-        noise_keys: Tensor | None,
-        slots: int,
+        self, policy: "Policy", prompted: Prompted, noise_keys: Tensor | None, slots: int
     ) -> None:
-        """`tree` [rows] says which prompt each row has. Without noise keys, nothing is sampled."""
-        self.rows, self.slots, self.width = len(tree), slots, policy.width
-        self._policy, self._tree, self._keys, self._passes = policy, tree, noise_keys, 0
-        ids, lengths = pack(prompts)
-        self._cache, self._start = TreeKVCache(policy.lm, len(prompts)), lengths[tree]
-        hidden = self._cache.extend(policy.embed(ids), trunks(lengths))
-        self._prompt_end = take(hidden, (lengths.cumsum(0) - 1)[tree])
+        """Without noise keys, nothing is sampled."""
+        self._cache, self._tree, self._start, self._prompt_end = prompted
+        self.rows, self.slots, self.width = len(self._tree), slots, policy.width
+        # The branches of the first two passes are left to the rows themselves and their asides.
+        self._policy, self._keys, self._passes = policy, noise_keys, 2
 
     def zeros(self, count: int) -> Tensor:
         """[rows, count, width], to start from. Like `next`, in the model's type."""

@@ -18,6 +18,7 @@ _FREE_KEYS = (
     "run.accept_edited_code",
     "train.steps",
     "train.epochs",
+    "sft.method",
     "rl.balance",
     "eval.every",
 )

@@ -15,6 +15,7 @@ from ds_latent.distributed.zero import DTYPES
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.io.folder import (
     METHOD_WEIGHTS,
+    explainer_source,
     is_model_folder,
     read_explainer,
     read_policy,
@@ -78,15 +79,13 @@ def starting_reasoner(
 ) -> LatentReasoner:
     model, explainer = config.model, None
     torch.manual_seed(config.run.seed)
-    if is_model_folder(folder := Path(model.path)):
-        policy = read_policy(folder, spec, replaced)
-        if spec.explainer:
-            explainer = read_explainer(folder, policy.width)
-    else:
-        policy = new_policy(spec, model)
-        if spec.explainer:
-            lm = starting_lm(model.explainer or model.path, model.explainer_layers)
-            explainer = Explainer(lm, policy.width)
+    is_trained = is_model_folder(folder := Path(model.path))
+    policy = read_policy(folder, spec, replaced) if is_trained else new_policy(spec, model)
+    if spec.explainer and is_trained and (folder / EXPLAINER).is_dir():
+        explainer = read_explainer(folder, policy.width)
+    elif spec.explainer:
+        lm = starting_lm(explainer_source(model), model.explainer_layers)
+        explainer = Explainer(lm, policy.width)
     return LatentReasoner(spec, policy, explainer)
 
 

@@ -12,7 +12,7 @@ from ds_latent.data.problems import Problem
 from ds_latent.data.schedule import Schedule
 from ds_latent.data.training_data import TrainingData
 from ds_latent.model.parts import Part
-from ds_latent.model.replay import Replay, replay
+from ds_latent.model.replay import Forcing, Replay, replay
 from ds_latent.model.spec import ModelSpec
 from ds_latent.rewards.grading import Grader
 from ds_latent.trainer.lengths import token_counts
@@ -78,6 +78,8 @@ class Method(Part):
     trains_explainer = False
     needs_reference = False
     """A frozen copy of the starting policy."""
+    needs_layers = False
+    """`replay.layers`: the hidden states of every layer."""
     without_explainer = "use a method that needs none"
     """The remedy to suggest for a model that has no explainer."""
 
@@ -128,8 +130,20 @@ class Method(Part):
 
     def replay(self, learner: "Learner", examples: Sequence[Example], step: Step) -> Replay:
         """A micro-batch's forward pass in `learner.minimise`."""
-        trajectories = [example.trajectory for example in examples]
-        return replay(learner.reasoner.policy, learner.spec.limits, trajectories)
+        return replay(
+            learner.reasoner.policy,
+            learner.spec.limits,
+            [example.trajectory for example in examples],
+            forcing=self.forcing(learner, examples, step),
+            asides=[example.aside for example in examples],
+            layers=self.needs_layers,
+        )
+
+    def forcing(
+        self, learner: "Learner", examples: Sequence[Example], step: Step
+    ) -> Forcing | None:
+        """What that pass feeds in place of running the latent loop."""
+        return None
 
     def step(self, learner: "Learner", step: Step) -> Outcome:
         """Runs on every rank, and must make the same calls to the learner on each."""

@@ -27,10 +27,12 @@ def overview(inputs: Inputs, start: Start, validation: Validation) -> Iterator[s
             f"{validation.seen} of {len(inputs.data.val)} validation problems are left out, since "
             f"this run or its starting model trains on them{instead}"
         )
+    if inputs.command == "sft" and config.sft.method:
+        yield f"Method: {config.sft.method}"
     if records := start.settings.parts:
         yield "Parts: " + ", ".join(f"{key} {record.name}" for key, record in records.items())
     for kind in start.replaced:
-        yield f"The {kind} is new to this model, and keeps only the old one's weights that fit it"
+        yield f"The {kind} is not the starting model's, of whose weights it keeps those that fit"
     yield from inputs.method.describe(config, inputs.data, plan)
     if target > plan.horizon:
         yield (

@@ -9,10 +9,16 @@ import numpy as np
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.inheritance import OF_THE_MODEL, filled_in
+from ds_latent.config.presets import USUAL_PRESET
 from ds_latent.config.schema import Config, Precision
 from ds_latent.data.seen import read_seen
 from ds_latent.data.training_data import Validation
-from ds_latent.model.io.folder import is_model_folder, read_spec, refuse_run_folder
+from ds_latent.model.io.folder import (
+    explainer_source,
+    is_model_folder,
+    read_spec,
+    refuse_run_folder,
+)
 from ds_latent.model.io.weights import has_no_weights
 from ds_latent.model.part_records import BUILT_IN_PARTS, missing_part
 from ds_latent.model.parts import MODEL_KINDS
@@ -81,20 +87,28 @@ def find_start(
 def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, ModelSpec]:
     config, data, method = inputs.config, inputs.data, inputs.method
     source, is_trained = _source_spec(inputs), is_model_folder(Path(config.model.path))
-    spec = source.configured(config)
-    for name in ("per_thought", "heads") if is_trained else ():
+    spec, preset = source.configured(config), config.sft.method if inputs.command == "sft" else None
+    # A model that has never thought can learn to in any way.
+    for name in ("per_thought", "heads") if is_trained and source.settings.stage else ():
         if (wanted := getattr(spec.settings, name)) != (trained := getattr(source.settings, name)):
             raise UserError(
                 f"latent.{name} is {wanted}, but {config.model.path} was trained "
-                f"with {trained}. Leave the setting out."
+                f"with {trained}. {f'Set it to {trained}' if preset else 'Leave the setting out'}."
             )
+    last = source.settings.method
+    if inputs.command == "sft" and not preset and last not in (None, USUAL_PRESET):
+        raise UserError(
+            f"{config.model.path} was trained with `--method {last}`. Name that method again, "
+            "or another."
+        )
     inputs.grader.require_choice(config.model.path, source.settings.matcher, "reward.matcher")
     inherited = {kind: r for kind, r in source.settings.parts.items() if kind in MODEL_KINDS}
-    if not is_trained:
+    if preset or not is_trained:
         inherited = {part.kind: part.record() for part in method.model_parts(config)}
     settings = replace(
         spec.settings,
         parts=inherited | inputs.records,
+        method=preset or last,
         matcher=recorded_matcher(config.reward.matcher),
     )
     seen = data.seen_by(source.seen, settings.hold_outs)
@@ -107,8 +121,8 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
     config = filled_in(
         inputs.command, config, {**of_model, "engine.precision": auto_precision, **known}
     )
-    replaced = tuple(k for k, part in inputs.model_parts.items() if not source.has_part(k, part))
-    start = Start(config, settings, plan, seen, replaced=replaced if is_trained else ())
+    replaced = source.differing_parts(spec) if is_trained else ()
+    start = Start(config, settings, plan, seen, replaced=replaced)
     _check(inputs, start, spec.at_stage(plan.stage(plan.horizon)))
     return start, spec
 
@@ -157,12 +171,17 @@ def _source_spec(inputs: Inputs) -> ModelSpec:
         for source in filter(None, (model.path, model.explainer)):
             if model.lora_rank and has_no_weights(source):
                 raise UserError(f"model.lora_rank: {source} holds no weights to adapt")
-        explainer = (model.explainer or model.path) if method.needs_explainer else None
+        explainer = explainer_source(model) if method.needs_explainer else None
         return ModelSpec.of_language_models(model.path, explainer, model.explainer_layers)
     spec = read_spec(Path(model.path))
+    if method.needs_explainer and method.trains_explainer and not spec.explainer:
+        return spec.with_explainer(explainer_source(model), model.explainer_layers)
     for key in ("explainer", "explainer_layers"):
         if getattr(model, key):
-            raise UserError(f"model.{key}: the model folder {model.path} brings its own explainer")
+            cause = (
+                "brings its own explainer" if spec.explainer else "gets no explainer in this run"
+            )
+            raise UserError(f"model.{key}: the model folder {model.path} {cause}")
     if method.needs_explainer and not spec.explainer:
         raise UserError(f"{model.path} has no explainer: {method.without_explainer}")
     # One that should learn along and does not would misread the new thoughts.

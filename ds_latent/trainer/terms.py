@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import ClassVar, Literal
 
@@ -35,10 +35,14 @@ class Example:
     """A text for each thought: the step that it stands for, or the explainer's reading of it.
     Empty where there is none."""
     explanations: Sequence[list[int]] = field(default_factory=list)
-    """The explainer's target tokens for each thought, where it is trained."""
+    """The explainer's target tokens for each thought, where it is trained. A thought with none has
+    no loss."""
     advantage: float = 0.0
     continuations: Sequence[Trajectory] = ()
     """Texts to score in a second pass, each after its own prompt and this one's first thoughts."""
+    aside: Sequence[int] = ()
+    """A text to score in the same pass, straight after the prompt and with no thoughts. Its first
+    token is only fed."""
 
     def count(self, unit: Unit) -> int:
         trajectory = self.trajectory
@@ -55,7 +59,7 @@ class Example:
         load = self.trajectory.load(per_thought)
         explained = sum(per_thought + len(tokens) - 1 for tokens in self.explanations)
         continued = sum(other.load(per_thought).own for other in self.continuations)
-        return load._replace(own=load.own + explained + continued)
+        return load._replace(own=load.own + explained + continued + len(self.aside))
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ def micro_examples(examples: Sequence[Example], micro: MicroBatch) -> list[Examp
     if filler := micro.filler:
         like = next(e for e in examples if e.trajectory.n_thoughts == filler.n_thoughts)
         explanations = [[0]] * len(like.explanations)
-        own.append(replace(like, trajectory=filler, explanations=explanations, continuations=()))
+        own.append(Example(like.problem, filler, like.limits, like.thoughts, explanations))
     return own
 
 

@@ -155,8 +155,8 @@ def test_a_fixed_count_learns_from_the_likelihood(on_ranks, coded, recipe, tmp_p
     changes = LIKELIHOOD | {"model.path": str(tmp_path / "sft/model"), "train.steps": 12}
     changes["train.lr"] = 0.01
     with pytest.raises(SharedError, match=r"no explainer: set rl\.anchor_weight to 0"):
-        on_ranks(1, train, "rl", recipe("rl", "rl", changes))
-    on_ranks(2, train, "rl", recipe("rl", "rl", changes | {"rl.anchor_weight": 0}))
+        on_ranks(1, train, "rl", recipe("rl", "rl", changes | {"rl.anchor_weight": 1}))
+    on_ranks(2, train, "rl", recipe("rl", "rl", changes))
     first, *_, last = metrics(tmp_path / "rl")
     assert last["gold_loss"] < 0.8 * first["gold_loss"]
 
@@ -164,7 +164,7 @@ def test_a_fixed_count_learns_from_the_likelihood(on_ranks, coded, recipe, tmp_p
 @pytest.mark.parametrize(
     ("command", "changes", "complaint"),
     [
-        ("sft", {"sft.forced_share": 1}, "needs the latent CodeHead.*has GaussianHead"),
+        ("sft", {"sft.forced_share": 1}, "needs a latent with codes.*has GaussianHead"),
         ("rl", {"rl.objective": "likelihood"}, "rl.group_size is for `rl.objective: grpo`"),
         ("rl", LIKELIHOOD | {"reward.accuracy": 0}, "reward.accuracy is for"),
         ("rl", {"rl.anchor_weight": 1, "rl.latent_gradient": "score"}, "needs rl.latent_gradient"),

@@ -63,7 +63,7 @@ class Likelihood(RolloutMethod):
     def examples(self, spec: ModelSpec, rollouts: list[Rollout]) -> list[Example]:
         """The gold answer is tried after the rollout's thoughts, after one fewer and one more."""
         golds = spec.policy.encode_targets([answered(rollout.problem) for rollout in rollouts])
-        reach, limits, examples = int(spec.stop_rule.stops_early), spec.limits, []
+        reach, limits, examples = int(spec.stops_early), spec.limits, []
         for rollout, gold in zip(rollouts, golds, strict=True):
             own = rollout.generation.trajectory
             # A model that thinks is never taught to skip it.

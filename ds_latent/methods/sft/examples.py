@@ -12,32 +12,42 @@ from ds_latent.model.spec import ModelSpec
 from ds_latent.model.trajectory import Trajectory
 from ds_latent.trainer.terms import Example
 
+Division = tuple[list[str], list[str]]
+"""The steps that thoughts stand for, and those left as text."""
 
-def divide_steps(problems: Sequence[Problem], spec: ModelSpec) -> list[tuple[list[str], list[str]]]:
-    """For each problem: the steps that thoughts stand for, and those left as text."""
-    stage, cap, pads = (
-        spec.settings.stage,
-        spec.settings.max_thoughts,
-        not spec.stop_rule.stops_early,
-    )
-    divided = []
-    for problem in problems:
-        steps = list(problem.steps or ()) if cap else []
-        thoughts, left = steps[:stage], steps[stage:]
-        if stage == cap and left:
-            thoughts, left = [*thoughts[:-1], "\n".join([thoughts[-1], *left])], []
-        if pads:
-            # Nothing can stop the thinking, so spare thoughts stand for no text.
-            thoughts += [""] * (stage - len(thoughts))
-        divided.append((thoughts, left))
-    return divided
+
+def divide_steps(problem: Problem, spec: ModelSpec, stage: int) -> Division:
+    cap = spec.settings.max_thoughts
+    steps = list(problem.steps or ()) if cap else []
+    thoughts, left = steps[:stage], steps[stage:]
+    if stage == cap and left:
+        thoughts, left = [*thoughts[:-1], "\n".join([thoughts[-1], *left])], []
+    if not spec.stops_early:
+        # Nothing can stop the thinking, so spare thoughts stand for no text.
+        thoughts += [""] * (stage - len(thoughts))
+    return thoughts, left
+
+
+def mixed_stages(stage: int, mixing: float, seed: int, step: int, count: int) -> list[int]:
+    """For each place in a batch: `stage`, or with the chance `mixing` an earlier one."""
+    draws = (noise_key(seed, step, place, -3) / 2**64 + 0.5 for place in range(count))
+    return [int(draw / mixing * stage) if draw < mixing else stage for draw in draws]
 
 
 def make_examples(
-    problems: Sequence[Problem], spec: ModelSpec, seed: int, step: int, hosts: Hosts | None = None
+    problems: Sequence[Problem],
+    spec: ModelSpec,
+    seed: int,
+    step: int,
+    hosts: Hosts | None = None,
+    mixing: float = 0.0,
 ) -> list[Example]:
     """With `hosts`, an answer that follows thoughts alone moves behind a host's question."""
-    divided, limits = divide_steps(problems, spec), spec.limits
+    stages, limits = (
+        mixed_stages(spec.settings.stage, mixing, seed, step, len(problems)),
+        spec.limits,
+    )
+    divided = [divide_steps(p, spec, stage) for p, stage in zip(problems, stages, strict=True)]
     prompts = spec.prompts([problem.question for problem in problems])
     texts = [
         text_after_thoughts(left, p.answer) for p, (_, left) in zip(problems, divided, strict=True)

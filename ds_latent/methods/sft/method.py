@@ -8,7 +8,7 @@ that make an answer depend on its thoughts.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config, SftConfig
@@ -19,12 +19,12 @@ from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
 from ds_latent.methods.sft.examples import divide_steps, make_examples
-from ds_latent.methods.sft.forcing import CodeLoss, gold_latents
+from ds_latent.methods.sft.forcing import CodeLoss, shares_of
 from ds_latent.methods.sft.transplant import Hosts, TransplantLoss
 from ds_latent.methods.spelling import check_mark, check_worked
-from ds_latent.model.codes import CodeHead
+from ds_latent.model.codes import CodedLatent, CodeHead
 from ds_latent.model.parts import Part
-from ds_latent.model.replay import Replay, replay
+from ds_latent.model.replay import Forcing
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.text import END_LATENT
 from ds_latent.rewards.grading import Grader
@@ -38,7 +38,8 @@ from ds_latent.trainer.terms import Example, LossTerm
 class Sft(Method):
     command = "sft"
     trains_explainer = True
-    without_explainer = "set sft.explainer_weight to 0"
+    writes_steps = False
+    """It teaches the steps as text even to a model that has no thoughts."""
 
     def step(self, learner: Learner, step: Step) -> Outcome:
         sft = learner.config.sft
@@ -48,19 +49,18 @@ class Sft(Method):
             learner.engine.reset_optimizer()
         return learner.minimise(step, examples, self.terms(learner), sft.dropout)
 
-    def replay(self, learner: Learner, examples: Sequence[Example], step: Step) -> Replay:
-        sft, reasoner = learner.config.sft, learner.reasoner
-        if min(step.number, step.horizon) > _last_forced_step(sft, step.horizon):
-            return super().replay(learner, examples, step)
-        teacher = gold_latents(examples, reasoner)
-        trajectories = [example.trajectory for example in examples]
-        return replay(reasoner.policy, learner.spec.limits, trajectories, teacher=teacher)
+    def forcing(self, learner: Learner, examples: Sequence[Example], step: Step) -> Forcing | None:
+        if min(step.number, step.horizon) > _last_forced_step(learner.config.sft, step.horizon):
+            return None
+        policy = learner.reasoner.policy
+        head = cast(CodedLatent, policy.latent_head)
+        return Forcing(head.codes(shares_of(examples, learner.spec), policy.lm), head.redraws)
 
     def examples(self, learner: Learner, step: Step) -> list[Example]:
-        spec, seed, hosts = learner.spec, learner.config.run.seed, None
-        if learner.config.sft.transplant:
+        spec, sft, seed, hosts = learner.spec, learner.config.sft, learner.config.run.seed, None
+        if sft.transplant:
             hosts = Hosts(self.problems, spec, seed, step.number, len(step.problems))
-        return make_examples(step.problems, spec, seed, step.number, hosts)
+        return make_examples(step.problems, spec, seed, step.number, hosts, sft.stage_mixing)
 
     def terms(self, learner: Learner) -> dict[str, LossTerm | None]:
         """By their keys in the metrics. None for one that this model lacks."""
@@ -68,21 +68,23 @@ class Sft(Method):
         terms: dict[str, LossTerm | None] = {
             "text_loss": TextLoss(),
             "explainer_loss": ExplainerLoss(sft.explainer_weight) if self.needs_explainer else None,
-            "stop_loss": StopLoss() if spec.stop_rule.stops_early else None,
+            "stop_loss": StopLoss() if spec.stops_early else None,
             "kl": PriorLoss(sft.kl_weight) if spec.latent.has_density else None,
         }
-        if isinstance(spec.latent, CodeHead) and "loop" not in spec.parts:
+        if isinstance(spec.latent, CodedLatent) and "loop" not in spec.parts:
             terms |= {"kl": None, "code_loss": CodeLoss(sft.code_weight)}
         return terms | ({"transplant_loss": TransplantLoss()} if sft.transplant else {})
 
     def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
         self.problems, self.needs_explainer = data.train, config.sft.explainer_weight > 0
         wants_thoughts = config.latent.max_thoughts != 0 and config.sft.first_stage != 0
-        if wants_thoughts and not any(problem.steps for problem in data.train):
+        if (wants_thoughts or self.writes_steps) and not any(
+            problem.steps for problem in data.train
+        ):
             raise UserError(
                 "no problem in data.train has a step, so SFT would teach no thought. Give "
                 "`steps`, or mark them as <<...>> in a GSM8K answer. To train on answers alone, "
-                "set `latent.max_thoughts: 0`."
+                "use `--method no-cot`."
             )
 
     def model_parts(self, config: Config) -> list[Part]:
@@ -98,7 +100,8 @@ class Sft(Method):
     ) -> tuple[Plan, Mapping[str, Any]]:
         cap = spec.settings.max_thoughts
         # Codes need no curriculum.
-        usual_first = cap if config.sft.forced_share else 1 if stage is None else stage
+        is_gradual = config.sft.curriculum and not config.sft.forced_share
+        usual_first = (1 if stage is None else stage) if is_gradual else cap
         first, last = stage_range(config.sft, usual_first, cap)
         longest = max(len(problem.steps or ()) for problem in data.train)
         plan = plan_curriculum(config.sft, order, order.target(config.train), first, last, longest)
@@ -107,18 +110,20 @@ class Sft(Method):
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
         if config.sft.forced_share and "loop" in spec.parts:
             raise UserError("sft.forced_share feeds latents one by one; leave parts.loop out")
-        if config.sft.forced_share and not isinstance(spec.latent, CodeHead):
+        if config.sft.forced_share and not isinstance(spec.latent, CodedLatent):
             raise UserError(
-                "sft.forced_share needs the latent CodeHead, and this model has "
+                "sft.forced_share needs a latent with codes, such as CodeHead or SoftTokens, and "
+                "this model has "
                 f"{type(spec.latent).__name__}. To replace it, set "
                 "`parts.latent: ds_latent.parts:CodeHead`."
             )
         check_mark(spec)
-        check_worked(data, spec)
+        check_worked(data, spec, self._teaches_steps(spec))
         text, room = spec.explainer, explanation_room(spec)
         # An explainer with the policy's context has room for whatever fits the policy.
         if text and room and text.context < (spec.policy.context or math.inf):  # type: ignore[operator]
-            for problem, (steps, _) in zip(data.train, divide_steps(data.train, spec), strict=True):
+            for problem in data.train:
+                steps, _ = divide_steps(problem, spec, spec.settings.stage)
                 if (longest := max(map(len, text.encode_targets(steps)), default=0)) > room:
                     raise UserError(
                         f"{problem.origin}: a thought stands for {longest} tokens, and the "
@@ -126,13 +131,15 @@ class Sft(Method):
                     )
 
     def lengths(self, data: TrainingData, spec: ModelSpec) -> list[int]:
-        counts = token_counts(data, spec, worked if spec.settings.max_thoughts else answered)
+        counts = token_counts(data, spec, worked if self._teaches_steps(spec) else answered)
         latents = spec.limits.max_latents
         return [count + latents for count in counts]
 
     def describe(self, config: Config, data: TrainingData, plan: Plan) -> Iterator[str]:
         starts = {step: k for k, step in enumerate([1, *plan.stage_starts], plan.first_stage)}
         yield "Curriculum: " + ", ".join(f"stage {k} from step {s}" for s, k in starts.items())
+        if mixing := config.sft.stage_mixing:
+            yield f"A problem is taught at an earlier stage {mixing:.0%} of the time"
         order = Schedule(config.run.seed, len(data.train), config.train.batch_size)
         pace = config.sft.steps_per_stage or order.steps_in(config.sft.epochs_per_stage or 0)
         if len(plan.stage_starts) * pace >= plan.horizon:
@@ -155,6 +162,9 @@ class Sft(Method):
             yield f"  text      {END_LATENT + spec.policy.tokenizer.decode(trajectory.tokens)!r}"
         if config.sft.transplant:
             yield "An answer that follows thoughts alone is scored behind another question"
+
+    def _teaches_steps(self, spec: ModelSpec) -> bool:
+        return self.writes_steps or spec.settings.max_thoughts > 0
 
 
 def _last_forced_step(sft: SftConfig, horizon: int) -> int:

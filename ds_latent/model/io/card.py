@@ -28,7 +28,7 @@ _CARD = """\
 
 # {name}
 
-A language model that reasons in continuous latent vectors before it answers. It was trained with
+A language model that reasons in continuous latent vectors before it answers. It was trained in
 ds-latent{base}, last by {command} up to step {step}. It thinks at most {stage} times, with
 {per_thought} latents a thought. {explainer}
 
@@ -73,7 +73,7 @@ def model_card(
         name=name,
         parts=f", parts=[{', '.join(map(repr, outside))}]" * bool(outside),
         needs=_needs(outside, settings.matcher),
-        base=f" from `{base}`" if base else "",
+        base=f" from `{base}`" * bool(base) + f" with `{settings.method}`" * bool(settings.method),
         step=step,
         command=state["command"].upper(),
         stage=settings.stage,

@@ -20,12 +20,14 @@ from torch import Tensor
 from ds_latent.common import files
 from ds_latent.common.errors import UserError, first_line
 from ds_latent.config.loading import flat_settings
+from ds_latent.config.schema import ModelConfig
 from ds_latent.data.seen import SEEN
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.io.weights import HEADS, LM_PREFIX, heads_of, load_heads, load_lm
 from ds_latent.model.policy import ATTRIBUTES, Policy
 from ds_latent.model.settings import ModelSettings, recorded_matcher
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec, loading
+from ds_latent.model.stop_rules import StopHead
 
 FORMAT = 3
 MANIFEST = "ds_latent.json"
@@ -34,6 +36,12 @@ METHOD_WEIGHTS = "method.safetensors"
 
 def is_model_folder(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
+
+
+def explainer_source(model: ModelConfig) -> str:
+    """The LM that a new explainer starts from."""
+    own = str(Path(model.path, POLICY)) if is_model_folder(Path(model.path)) else model.path
+    return model.explainer or own
 
 
 def refuse_run_folder(folder: Path) -> None:
@@ -86,6 +94,8 @@ def read_spec(folder: Path) -> ModelSpec:
 def read_policy(folder: Path, spec: ModelSpec, replaced: Collection[str] = ()) -> Policy:
     """`replaced` are the kinds of part that `spec` has in place of the folder's."""
     policy = Policy(load_lm(folder / POLICY), spec)
+    if "stop_rule" in replaced and isinstance(policy.stop_head, StopHead):
+        policy.stop_head.start_patient()
     load_heads(policy, folder / POLICY, tuple(f"{ATTRIBUTES[kind]}." for kind in replaced))
     return policy.eval()
 

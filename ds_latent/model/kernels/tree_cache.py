@@ -69,22 +69,29 @@ class TreeKVCache:
 
     def extend(self, inputs: Tensor, places: Places) -> Tensor:
         """The last hidden states of `inputs`, which are [positions, width] in any order."""
+        return self.states(inputs, places, False)[-1]
+
+    def states(self, inputs: Tensor, places: Places, every_layer: bool) -> list[Tensor]:
+        """Like `extend`, in a list: the last alone, or the embeddings' and every layer's."""
         if not len(inputs):
             # Sharded weights need every rank in every call, so an idle rank runs a filler.
             # It is joined to the inputs, since the backward pass must reach their sources too.
             filler = torch.cat([inputs, inputs.new_zeros(1, inputs.shape[1])])
-            return TreeKVCache(self._lm, 1).extend(filler, trunks(integers([1])))[:0]
+            found = TreeKVCache(self._lm, 1).states(filler, trunks(integers([1])), every_layer)
+            return [hidden[:0] for hidden in found]
         call = self._admit(places, inputs.device)
-        hidden = self._lm.base_model(
+        output = self._lm.base_model(
             inputs_embeds=inputs[None].to(self._lm.dtype),
             position_ids=send(places.position, inputs.device)[None],
             # transformers passes a 4-D mask on untouched, instead of building its own.
             attention_mask=inputs.new_zeros(1, 1, 1, 1),
             use_cache=False,
+            output_hidden_states=every_layer,
             tree_call=call,
-        ).last_hidden_state
+        )
         self._cache = dict(call.present)
-        return hidden[0]
+        earlier = output.hidden_states[:-1] if every_layer else ()
+        return [hidden[0] for hidden in (*earlier, output.last_hidden_state)]
 
     def prune(self, live_trees: Tensor) -> None:
         """Forget the other trees, once they are so many that the copy pays."""

@@ -1,0 +1,120 @@
+"""Soft tokens: a latent is a mixture of the embeddings of the likeliest next tokens.
+
+With one place this is the latent of SofT-GRPO and Latent-GRPO. With more, one position predicts
+several tokens at once, and their mixtures are added up, each rolled along the width by its place.
+A pretrained model learns that far sooner than random codes, since it starts from its own embeddings
+and its own output head.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ds_latent.common.errors import UserError
+from ds_latent.model.codes import CodedLatent, Share, deal
+from ds_latent.model.kernels.indices import pack, send
+from ds_latent.model.latents import Point
+from ds_latent.model.parts import Distribution
+from ds_latent.model.policy import embed, logits_of
+from ds_latent.model.replay import Replay
+
+_GUMBEL_RANGE = (-1.5, 3.0)
+
+
+class Mixture(NamedTuple):
+    scores: Tensor
+    """[rows, places, top]: the likeliest tokens' logits."""
+    vectors: Tensor
+    """[rows, places, top, width]: their embeddings."""
+    temperature: Tensor
+    """[rows, 1, 1]"""
+
+    @property
+    def mean(self) -> Tensor:
+        return self._mixed(self.scores)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        # A model with fewer dimensions than scores uses its noise again.
+        columns = torch.arange(math.prod(self.scores.shape[1:]), device=noise.device)
+        normal = noise[:, columns % noise.shape[1]].view_as(self.scores)
+        gumbel = -(-torch.special.log_ndtr(normal)).log()
+        return self._mixed(self.scores + gumbel.clamp(*_GUMBEL_RANGE))
+
+    def _mixed(self, scores: Tensor) -> Tensor:
+        weights = (scores / self.temperature).softmax(-1)
+        return _superposed((weights[..., None] * self.vectors).sum(2))
+
+
+class SoftTokens(CodedLatent):
+    """Its code for a share of a step is made of those tokens' embeddings, and EOS in spare places.
+    Where a share has more tokens than places, neighbours mix evenly."""
+
+    redraws = False
+
+    def __init__(self, places: int = 1, top: int = 10, temperature: float = 1.0) -> None:
+        """Each of the `places` mixes its `top` tokens by the softmax at `temperature`."""
+        super().__init__()
+        if not all(type(count) is int and count > 0 for count in (places, top)):
+            raise UserError("SoftTokens: `places` and `top` should be whole numbers from 1")
+        if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
+            raise UserError("SoftTokens: `temperature` should be a number above 0")
+        self.places, self.top, self.temperature = places, top, temperature
+
+    def build(self, width: int) -> None:
+        if self.places > 1:
+            self.shifts = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, self.places * width))
+            # Every place starts from the LM's own next token.
+            for weight in self.shifts[1].parameters():
+                nn.init.zeros_(weight)
+
+    def forward(self, hidden: Tensor, lm: PreTrainedModel) -> Distribution:
+        logits = self._logits(hidden, lm)
+        scores, tokens = logits.topk(min(self.top, logits.shape[1]))
+        shape = len(hidden), self.places, scores.shape[1]
+        temperature = scores.new_full((len(hidden), 1, 1), self.temperature)
+        return Mixture(scores.view(shape), embed(lm, tokens.view(shape)), temperature)
+
+    def codes(self, shares: Sequence[Share], lm: PreTrainedModel) -> Distribution:
+        tokens, slots, weights = self._gold(shares, lm.device)
+        vectors = embed(lm, tokens).float() * weights[:, None]
+        mixed = vectors.new_zeros(len(shares) * self.places, vectors.shape[1])
+        return Point(
+            _superposed(mixed.index_add(0, slots, vectors).unflatten(0, (-1, self.places)))
+        )
+
+    def misses(self, replay: Replay, shares: Sequence[Share], lm: PreTrainedModel) -> Tensor:
+        """Cross-entropy against the code's mixture, as a mean over the places."""
+        tokens, slots, weights = self._gold(shares, lm.device)
+        log_probs = self._logits(replay.sources, lm).log_softmax(-1)
+        losses = -log_probs.flatten().index_select(0, slots * log_probs.shape[1] + tokens)
+        sums = losses.new_zeros(len(shares)).index_add(0, slots // self.places, losses * weights)
+        return sums / self.places
+
+    def _logits(self, hidden: Tensor, lm: PreTrainedModel) -> Tensor:
+        """[rows * places, vocabulary]"""
+        if self.places > 1:
+            shifts = self.shifts(hidden).unflatten(1, (self.places, hidden.shape[1]))
+            hidden = (hidden[:, None] + shifts).flatten(0, 1)
+        return logits_of(lm, hidden)
+
+    def _gold(self, shares: Sequence[Share], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """All tokens; the number of each one's place, counted over all shares; its weight there."""
+        hands = []
+        for share in shares:
+            hands += deal(
+                share.tokens + [share.eos] * (self.places - len(share.tokens)), self.places
+            )
+        tokens, lengths = pack(hands)
+        slots = torch.repeat_interleave(lengths)
+        return send(tokens, device), send(slots, device), send(1 / lengths[slots], device)
+
+
+def _superposed(mixtures: Tensor) -> Tensor:
+    """[rows, width], from [rows, places, width]."""
+    _, places, width = mixtures.shape
+    rolled = [one.roll(n * width // places, 1) for n, one in enumerate(mixtures.unbind(1))]
+    return torch.stack(rolled).sum(0) / math.sqrt(places)

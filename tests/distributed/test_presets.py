@@ -1,0 +1,216 @@
+"""Every preset on real engines: against its slow reference, and on to the probe and RL."""
+
+import json
+import shutil
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+from support import latent_reference, reference, tiny
+from support import preset_reference as slow
+from support.runs import assert_same_run, lines, metrics, rollouts, train
+
+from ds_latent import LatentReasoner, probe
+from ds_latent.api.arguments import make_job
+from ds_latent.api.training import _inputs, _read_data
+from ds_latent.common.errors import SharedError, UserError
+from ds_latent.config.presets import PRESETS
+from ds_latent.data.schedule import Schedule
+from ds_latent.methods.sft.examples import mixed_stages
+from ds_latent.model.noise import noise_key
+from ds_latent.trainer.build import starting_reasoner
+from ds_latent.trainer.start import fresh_start
+
+ROWS = [{"question": "4", "steps": [], "answer": "4"}, *tiny.arithmetic(5)]
+BATCH, CAP = len(ROWS), 2
+FIRST = [ROWS[index] for index in Schedule(0, BATCH, BATCH).batch(1)]
+KEYS = [noise_key(0, 1, place, 0) for place in range(BATCH)]
+HOSTS = [ROWS[noise_key(0, 1, 0, -2) % BATCH]["question"]] * BATCH
+MIXED = mixed_stages(CAP, 0.3, 0, 1, BATCH)
+AT_THE_CAP = {"latent.max_thoughts": CAP, "sft.first_stage": CAP}
+WEIGHTS = {"code_loss": 5, "kl": 0.001}
+
+# What makes each preset small, and its loss terms.
+CASES = {
+    "no-cot": ({}, lambda r: slow.curriculum(r, FIRST, [0] * BATCH, 0)),
+    "cot": ({}, lambda r: slow.curriculum(r, FIRST, [0] * BATCH, 10)),
+    "coconut": (AT_THE_CAP, lambda r: slow.curriculum(r, FIRST, MIXED, CAP)),
+    "sim-cot": (AT_THE_CAP, lambda r: slow.curriculum(r, FIRST, [CAP] * BATCH, CAP)),
+    "atp-latent": (AT_THE_CAP, lambda r: reference.sft_terms(r, FIRST, KEYS, CAP)),
+    "codi": ({"latent.max_thoughts": 3}, lambda r: slow.codi(r, FIRST, 3)),
+    "codi-sim-cot": ({"latent.max_thoughts": CAP}, lambda r: slow.codi(r, FIRST, CAP)),
+    "pccot": (
+        {"latent.max_thoughts": 5},
+        lambda r: slow.codi(r, FIRST, 5, partial(slow.jacobi, iterations=3), first_layer=1),
+    ),
+    "soft-tokens": ({"latent.max_thoughts": CAP}, lambda r: slow.soft_tokens(r, FIRST, CAP, 4)),
+    "forced-codes": (
+        {"latent.max_thoughts": 3},
+        lambda r: latent_reference.sft_terms(r, FIRST, KEYS, HOSTS, 3, True, False),
+    ),
+    "packed-tokens": (
+        {"latent.max_thoughts": CAP},
+        lambda r: slow.soft_tokens(r, FIRST, CAP, 2, HOSTS),
+    ),
+    "pause": (
+        {},
+        lambda r: slow.curriculum(r, FIRST, [6] * BATCH, 6, partial(slow.jacobi, iterations=0), 1),
+    ),
+    "codi-no-latents": ({}, lambda r: slow.codi(r, FIRST, 0)),
+}
+THINKERS = [name for name in PRESETS if name not in ("no-cot", "cot", "codi-no-latents")]
+# A budget of 1 makes a micro-batch of each row, and leaves some of a rank's without one.
+LAYOUTS = [(1, {}), *((2, {"engine.zero_stage": n, "engine.token_budget": 60}) for n in range(3))]
+LAYOUTS += [(2, {"engine.zero_stage": 3, "engine.token_budget": 1})]
+
+
+@pytest.fixture
+def preset(recipe, bases, tmp_path):
+    """preset(method, name, changes): its settings for a plain LM."""
+    common = {
+        "model.path": str(bases["llama"]),
+        "data.train": str(tiny.write_rows(tmp_path / "rows.jsonl", ROWS)),
+        "train.batch_size": BATCH,
+        "train.steps": 2,
+        "eval.max_problems": 2,
+        "prompt.max_answer_tokens": 4,
+        "prompt.max_explanation_tokens": 2,
+    }
+
+    def settings(method, name="run", changes=None):
+        usual = {k: v for k, v in recipe("sft", name).items() if k != "sft.first_stage"}
+        return usual | common | {"sft.method": method} | CASES[method][0] | (changes or {})
+
+    return settings
+
+
+def untrained(settings):
+    job = make_job("sft", settings)
+    start, spec = fresh_start(_inputs(job, _read_data(job)), "fp32")
+    return starting_reasoner(spec, start.config, start.replaced)
+
+
+def test_every_preset_has_a_reference():
+    assert CASES.keys() == PRESETS.keys()
+    assert len(set(MIXED)) > 1
+
+
+@pytest.mark.parametrize("method", PRESETS)
+def test_loss_and_gradient_equal_the_reference_on_any_layout(on_ranks, preset, tmp_path, method):
+    reasoner = untrained(preset(method))
+    terms = CASES[method][1](reasoner)
+    (loss := sum(WEIGHTS.get(name, 1) * value for name, value in terms.items())).backward()
+    norm = torch.nn.utils.get_total_norm(
+        [weight.grad.to_dense() for weight in reasoner.parameters() if weight.grad is not None]
+    )
+    expected = {k: torch.as_tensor(v).item() for k, v in (terms | {"loss": loss}).items()}
+    expected["grad_norm"], seconds = norm.item(), []
+    for number, (ranks, engine) in enumerate(LAYOUTS):
+        on_ranks(ranks, train, "sft", preset(method, str(number), engine))
+        first, second = metrics(tmp_path / str(number))
+        assert {key: first[key] for key in expected} == pytest.approx(expected, rel=1e-3), engine
+        seconds.append(second["loss"])
+    assert seconds == pytest.approx(seconds[:1] * len(LAYOUTS), rel=1e-3)
+
+
+@pytest.mark.parametrize("method", PRESETS)
+def test_it_resumes_under_lora_and_goes_on(on_ranks, preset, recipe, tmp_path, method):
+    lora = {"model.lora_rank": 2, "engine.zero_stage": 3, "engine.precision": "bf16"}
+    on_ranks(2, train, "sft", preset(method, "whole", lora))
+    assert on_ranks(2, train, "sft", preset(method, "run", lora), 1) == [75, 75]
+    on_ranks(2, train, "sft", preset(method, "run", lora))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    model = tmp_path / "run/model"
+    assert json.loads((model / "ds_latent.json").read_text())["settings"]["method"] == method
+    if method in THINKERS:
+        assert probe(model, ROWS[:3])["count"] == 3
+        changes = {"model.path": str(model), "train.steps": 1, "engine.zero_stage": 3}
+        on_ranks(2, train, "rl", recipe("rl", "rl", changes))
+        assert metrics(tmp_path / "rl")[0]["grad_norm"] > 0
+
+
+def test_pccot_with_enough_iterations_is_the_sequential_loop(on_ranks, preset, tmp_path):
+    loops = {
+        "enough": {"name": "ds_latent.parts:Jacobi", "iterations": 5},
+        "few": {"name": "ds_latent.parts:Jacobi", "iterations": 1},
+        "sequential": None,
+    }
+    found = {}
+    for name, loop in loops.items():
+        on_ranks(1, train, "sft", preset("pccot", name, {"parts.loop": loop}))
+        (said,) = LatentReasoner.from_pretrained(tmp_path / name / "model").generate("5-2")
+        found[name] = torch.tensor(metrics(tmp_path / name)[0]["grad_norm"]), said.latents
+    torch.testing.assert_close(found["enough"], found["sequential"], rtol=1e-3, atol=1e-3)
+    assert not torch.allclose(found["few"][1], found["sequential"][1], rtol=1e-3, atol=1e-3)
+
+
+def test_soft_tokens_decode_as_the_reference_does(preset):
+    reasoner = untrained(preset("packed-tokens"))
+    policy = reasoner.policy
+    with torch.no_grad():
+        policy.latent_head.shifts[1].weight.normal_()
+        policy.stop_head.start_patient()
+        prompt, latents = latent_reference.prompt_of(reasoner, "5-2"), []
+        for _ in range(2 * CAP):
+            tops = slow.place_logits(policy, prompt + latents).topk(10)
+            vectors = policy.lm.get_input_embeddings()(tops.indices)
+            latents.append(slow.superposed((tops.values.softmax(-1)[..., None] * vectors).sum(1)))
+    (said,) = reasoner.generate("5-2", max_thoughts=CAP)
+    torch.testing.assert_close(said.latents.flatten(0, 1), torch.stack(latents))
+    one, other = reasoner.generate("5-2", temperature=0.01, samples=2, max_thoughts=CAP)
+    assert not torch.allclose(one.latents, other.latents)
+
+
+def test_earlier_stages_are_mixed_in_evenly():
+    counts = Counter(mixed_stages(3, 0.3, 0, 1, 10_000))
+    assert [counts[stage] for stage in range(4)] == pytest.approx([1000] * 3 + [7000], abs=120)
+    assert set(mixed_stages(3, 0, 0, 1, 100)) == {3}
+
+
+def test_the_published_chain_from_text_to_coconut_to_sim_cot(on_ranks, preset, tmp_path):
+    on_ranks(1, train, "sft", preset("cot", "cot"))
+    for method, before in (("coconut", "cot"), ("sim-cot", "coconut"), ("codi", "cot")):
+        start = {"model.path": str(tmp_path / before / "model")}
+        on_ranks(2, train, "sft", preset(method, method, start))
+    assert lines(tmp_path / "sim-cot/eval.jsonl")[-1]["worked_steps"] is not None
+    unnamed = preset("codi", "next", {"model.path": str(tmp_path / "codi/model")})
+    with pytest.raises(SharedError, match="was trained with `--method codi`"):
+        on_ranks(1, train, "sft", unnamed | {"sft.method": None})
+    with pytest.raises(SharedError, match=r"per_thought is 2, but .* Set it to 1"):
+        on_ranks(1, train, "sft", unnamed | {"sft.method": "coconut"})
+
+
+def test_a_fixed_count_gains_a_stop_head(on_ranks, preset, recipe, tmp_path):
+    on_ranks(1, train, "sft", preset("codi", "codi"))
+    gain = {"model.path": str(tmp_path / "codi/model")}
+    gain["parts.stop_rule"] = "ds_latent.parts:StopHead"
+    on_ranks(2, train, "rl", recipe("rl", "rl", gain | {"train.batch_size": 16, "train.steps": 1}))
+    assert lines(tmp_path / "rl/eval.jsonl")[0]["n_thoughts"] == 3
+    counts = Counter(line["n_latents"] for line in rollouts(tmp_path / "rl")[1])
+    assert 32 < counts[3] < 64
+    on_ranks(2, train, "sft", preset("codi", "sft", gain | {"train.steps": 30, "train.lr": 0.02}))
+    assert lines(tmp_path / "sft/eval.jsonl")[-1]["n_thoughts"] < 3
+
+
+def test_rl_without_an_explainer_resumes_without_its_start(on_ranks, preset, recipe, tmp_path):
+    on_ranks(1, train, "sft", preset("coconut", "sft"))
+    settings = recipe("rl", "rl", {"model.path": str(tmp_path / "sft/model")})
+    with pytest.raises(SharedError, match=r"no explainer: set reward\.coherence to 0"):
+        on_ranks(1, train, "rl", settings | {"reward.coherence": 0.1})
+    with pytest.raises(SharedError, match=r"the latents of .* have no density"):
+        on_ranks(1, train, "rl", settings | {"rl.latent_gradient": "score"})
+    assert on_ranks(1, train, "rl", settings, 1) == [75]
+    shutil.rmtree(tmp_path / "sft")
+    assert on_ranks(1, train, "rl", settings) == [0]
+
+
+def test_a_preset_by_flag_and_by_name_is_overridden_by_any_setting(cli, preset):
+    settings = {k: v for k, v in preset("pccot").items() if k != "sft.method"}
+    config = make_job("pccot", settings).config
+    assert (config.latent.per_thought, config.latent.max_thoughts) == (1, 5)
+    with pytest.raises(UserError, match=r"a preset \(no-cot, cot"):
+        make_job("cody", settings)
+    words = [word for key, value in settings.items() for word in (f"--{key}", value)]
+    assert "teacher   '<|latent|>" in cli("sft", "--method", "codi", "--dry-run", *words)
+    assert "one of no-cot, cot" in cli("sft", "--method", "cody", *words, status=2)
