@@ -1,5 +1,4 @@
-# Coconut (arXiv 2412.06769) on GSM8K-Aug.
-# NOT RUN at this size; `tools/compare.py baselines` tries it on a small task.
+# Coconut (arXiv 2412.06769) on GSM8K-Aug, with the authors' settings. NOT RUN at this size.
 model:
   path: openai-community/gpt2
 data:
@@ -7,19 +6,19 @@ data:
   val: data/gsm8k_aug_valid.txt
 run:
   dir: runs/gpt2-coconut
+eval:
+  every: 1000
+engine:
+  precision: fp32
 train:
   epochs: 25
   batch_size: 128
   lr: 1.0e-4
   lr_schedule: constant
-eval:
-  every: 1000
-latent:
-  heads: false
-  per_thought: 2
-  max_thoughts: 3
+  max_grad_norm: 1.0e+9  # No clipping.
 sft:
-  first_stage: 0
+  method: coconut
+  dropout: true
   epochs_per_stage: 3
-  reset_optimizer: stage
-  explainer_weight: 0
+  reset_optimizer: epoch
+  stage_mixing: 0  # The preset's 0.3 is reported to do better.

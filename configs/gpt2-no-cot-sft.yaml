@@ -1,5 +1,4 @@
-# No chain of thought, on GSM8K-Aug.
-# NOT RUN at this size; `tools/compare.py baselines` tries it on a small task.
+# No chain of thought on GSM8K-Aug, with the authors' settings. NOT RUN at this size.
 model:
   path: openai-community/gpt2
 data:
@@ -7,14 +6,16 @@ data:
   val: data/gsm8k_aug_valid.txt
 run:
   dir: runs/gpt2-no-cot
+eval:
+  every: 1000
+engine:
+  precision: fp32
 train:
   epochs: 25
   batch_size: 128
   lr: 1.0e-4
   lr_schedule: constant
-eval:
-  every: 1000
-latent:
-  max_thoughts: 0
+  max_grad_norm: 1.0e+9  # No clipping.
 sft:
-  explainer_weight: 0
+  method: no-cot
+  dropout: true

@@ -6,6 +6,8 @@ data:
   val: data/gsm8k_aug_valid.json
 run:
   dir: runs/llama-rl
+latent:
+  max_thoughts: 10
 prompt:
   max_answer_tokens: 16
   max_explanation_tokens: 16
@@ -13,6 +15,7 @@ train:
   epochs: 1
   batch_size: 16
   lr: 1.0e-6
+  weight_decay: 0.01
   max_grad_norm: 1.0
 rl:
   latent_gradient: score

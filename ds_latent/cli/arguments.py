@@ -16,6 +16,9 @@ from ds_latent.tasks.catalog import OPTIONS, TASKS, takers
 def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     arguments, unknown = parser.parse_known_args(words)
+    if arguments.command == "lm-eval":
+        arguments.passed_on = unknown
+        return arguments
     if unknown and "takes_settings" in arguments and unknown[0].startswith("--"):
         raise unknown_setting(unknown[0][2:].partition("=")[0])
     if unknown:
@@ -107,15 +110,27 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--best", action="store_true", help="take the run's best checkpoint")
     export.add_argument("--no-explainer", action="store_true", help="answering does not need it")
 
-    report = command("report", commands.report, "Write a run as one HTML page, a live run too.")
-    report.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
-    report.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/report.html")
+    report = command("report", commands.report, "Write runs as one HTML page, live ones too.")
+    report.add_argument(
+        "folders", type=Path, nargs="+", metavar="RUN", help="a run folder, or several to overlay"
+    )
+    report.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="default: RUN/report.html, or runs.html for several",
+    )
     report.add_argument(
         "--steps",
         type=_count,
         nargs="+",
         metavar="N",
         help="the steps whose rollouts to show; default: up to 40, evenly spread",
+    )
+
+    summary = "Run lm-evaluation-harness, with its own options and `--model ds-latent`."
+    subparsers.add_parser("lm-eval", help=summary, add_help=False).set_defaults(
+        run=commands.harness
     )
 
     summary = "Turn an ATP-Latent, SIM-CoT or Coconut file into a model folder."

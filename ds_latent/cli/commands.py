@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -133,11 +134,26 @@ def import_(arguments: Namespace) -> int:
 
 
 def report(arguments: Namespace) -> int:
-    from ds_latent.report.page import write_report
+    from ds_latent.report.page import write_overlay, write_report
 
-    with _progress(), progress.working(f"Reading {arguments.folder}"):
-        written = write_report(arguments.folder, arguments.steps, arguments.out)
+    first, *others = arguments.folders
+    if others and arguments.steps:
+        raise UserError("--steps picks rollouts, which only the report of one run shows")
+    with _progress(), progress.working("Reading the runs" if others else f"Reading {first}"):
+        if others:
+            written = write_overlay(arguments.folders, arguments.out)
+        else:
+            written = write_report(first, arguments.steps, arguments.out)
     print(f"Wrote {written}")
+    return 0
+
+
+def harness(arguments: Namespace) -> int:
+    if not find_spec("lm_eval"):
+        raise UserError('lm-evaluation-harness is not installed: pip install ".[lm-eval]"')
+    from ds_latent.harness import run_harness
+
+    run_harness(arguments.passed_on)
     return 0
 
 

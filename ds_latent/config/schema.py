@@ -274,6 +274,8 @@ class SftConfig(Section):
     """The weight of each latent's loss against its code, if it is a latent with codes."""
     transplant: bool = False
     """Score an answer behind another question, once all its steps are thoughts."""
+    stretch: bool = False
+    """Make problems look like the beginnings of longer ones, for self-training on those."""
     dropout: bool = False
     """Use the models' own dropout. Results then depend on the number of ranks."""
 
@@ -292,9 +294,9 @@ class SftConfig(Section):
 
 
 class RlConfig(Section):
-    objective: Literal["grpo", "likelihood"] = "grpo"
-    """grpo learns from any reward. likelihood raises that of the gold answer, with one rollout
-    a problem."""
+    objective: Literal["grpo", "likelihood", "self-training"] = "grpo"
+    """grpo learns from any reward. likelihood raises that of the gold answer, and self-training
+    forces the codes of the thoughts that reached it; both take one rollout a problem."""
     anchor_weight: NonNegative | None = None
     """The weight of the loss that holds each thought to the explainer's reading of it.
     Default: 1 under likelihood if the model has an explainer, and otherwise 0."""
@@ -307,7 +309,8 @@ class RlConfig(Section):
     latent_gradient: LatentGradient = "pathwise"
     """How the latents get their gradient: pathwise, score, none or mixed."""
     head_lr_factor: NonNegative | None = None
-    """The heads learn at this multiple of train.lr. Default: a resumed run's own, or 0.1."""
+    """The heads learn at this multiple of train.lr. Default: a resumed run's own, or 0.1;
+    1 in self-training."""
     temperature: Positive = 1.0
     """The sampling temperature of stop decisions and answer tokens."""
     clip: Positive = 0.2

@@ -151,17 +151,16 @@ class _Batch:
     ) -> None:
         self.policy, self.layers = policy, layers
         trees = tree_numbers(trajectory.group for trajectory in trajectories)
-        prompts = {
-            tree: trajectory.prompt for tree, trajectory in zip(trees, trajectories, strict=True)
-        }
-        self.cache = TreeKVCache(policy.lm, len(prompts))
+        firsts = dict(zip(trees, trajectories, strict=True)).values()
+        self.cache = TreeKVCache(policy.lm, len(firsts))
         self.tree = integers(trees)
         self.keys = integers(trajectory.noise_key for trajectory in trajectories)
 
-        self.prompt_ids, prompt_lengths = pack(list(prompts.values()))
+        self.prompt_ids, prompt_lengths = pack([trajectory.prompt for trajectory in firsts])
+        ends, gaps = prompt_lengths.cumsum(0) - 1, integers(trajectory.gap for trajectory in firsts)
         self.prompt_places = trunks(prompt_lengths)
-        self.prompt_length = prompt_lengths[self.tree]
-        self.prompt_end = (prompt_lengths.cumsum(0) - 1)[self.tree]
+        self.prompt_places.position[ends] += gaps
+        self.prompt_length, self.prompt_end = (prompt_lengths + gaps)[self.tree], ends[self.tree]
 
         n_latents = [trajectory.n_thoughts * limits.per_thought for trajectory in trajectories]
         self.depth, self.n_latents = max(n_latents, default=0), integers(n_latents)

@@ -1,7 +1,7 @@
 """Soft tokens: a latent is a mixture of the embeddings of the likeliest next tokens.
 
 With one place this is the latent of SofT-GRPO and Latent-GRPO. With more, one position predicts
-several tokens at once, and their mixtures are added up, each rolled along the width by its place.
+several tokens at once, and their mixtures are added up, each through a linear map of its place.
 A pretrained model learns that far sooner than random codes, since it starts from its own embeddings
 and its own output head.
 """
@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ds_latent.common.errors import UserError
 from ds_latent.model.codes import CodedLatent, Share, deal
-from ds_latent.model.kernels.indices import pack, send
+from ds_latent.model.kernels.indices import integers, pack, send
 from ds_latent.model.latents import Point
 from ds_latent.model.parts import Distribution
 from ds_latent.model.policy import embed, logits_of
@@ -29,7 +29,7 @@ class Mixture(NamedTuple):
     scores: Tensor
     """[rows, places, top]: the likeliest tokens' logits."""
     vectors: Tensor
-    """[rows, places, top, width]: their embeddings."""
+    """[rows, places, top, width]: their embeddings, as their place writes them."""
     temperature: Tensor
     """[rows, 1, 1]"""
 
@@ -46,7 +46,7 @@ class Mixture(NamedTuple):
 
     def _mixed(self, scores: Tensor) -> Tensor:
         weights = (scores / self.temperature).softmax(-1)
-        return _superposed((weights[..., None] * self.vectors).sum(2))
+        return (weights[..., None] * self.vectors).sum((1, 2))
 
 
 class SoftTokens(CodedLatent):
@@ -64,27 +64,35 @@ class SoftTokens(CodedLatent):
             raise UserError("SoftTokens: `temperature` should be a number above 0")
         self.places, self.top, self.temperature = places, top, temperature
 
+    @torch.no_grad()
     def build(self, width: int) -> None:
-        if self.places > 1:
-            self.shifts = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, self.places * width))
-            # Every place starts from the LM's own next token.
-            for weight in self.shifts[1].parameters():
-                nn.init.zeros_(weight)
+        if self.places == 1:
+            return
+        self.shifts = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, self.places * width))
+        # Every place starts from the LM's own next token, and writes it rolled along the width.
+        for weight in self.shifts[1].parameters():
+            weight.zero_()
+        writers = [nn.Linear(width, width, bias=False) for _ in range(self.places)]
+        for place, writer in enumerate(writers):
+            rolled = torch.eye(width).roll(place * width // self.places, 0)
+            writer.weight.copy_(rolled / math.sqrt(self.places))
+        self.writers = nn.ModuleList(writers)
 
     def forward(self, hidden: Tensor, lm: PreTrainedModel) -> Distribution:
         logits = self._logits(hidden, lm)
         scores, tokens = logits.topk(min(self.top, logits.shape[1]))
         shape = len(hidden), self.places, scores.shape[1]
         temperature = scores.new_full((len(hidden), 1, 1), self.temperature)
-        return Mixture(scores.view(shape), embed(lm, tokens.view(shape)), temperature)
+        return Mixture(
+            scores.view(shape), self._written(embed(lm, tokens.view(shape))), temperature
+        )
 
     def codes(self, shares: Sequence[Share], lm: PreTrainedModel) -> Distribution:
         tokens, slots, weights = self._gold(shares, lm.device)
         vectors = embed(lm, tokens).float() * weights[:, None]
         mixed = vectors.new_zeros(len(shares) * self.places, vectors.shape[1])
-        return Point(
-            _superposed(mixed.index_add(0, slots, vectors).unflatten(0, (-1, self.places)))
-        )
+        mixed = mixed.index_add(0, slots, vectors).unflatten(0, (-1, self.places))
+        return Point(self._written(mixed.to(lm.dtype)).float().sum(1))
 
     def misses(self, replay: Replay, shares: Sequence[Share], lm: PreTrainedModel) -> Tensor:
         """Cross-entropy against the code's mixture, as a mean over the places."""
@@ -101,6 +109,12 @@ class SoftTokens(CodedLatent):
             hidden = (hidden[:, None] + shifts).flatten(0, 1)
         return logits_of(lm, hidden)
 
+    def _written(self, vectors: Tensor) -> Tensor:
+        """Both are [rows, places, ..., width]."""
+        if self.places == 1:
+            return vectors
+        return torch.stack([write(vectors[:, n]) for n, write in enumerate(self.writers)], 1)
+
     def _gold(self, shares: Sequence[Share], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """All tokens; the number of each one's place, counted over all shares; its weight there."""
         hands = []
@@ -110,11 +124,6 @@ class SoftTokens(CodedLatent):
             )
         tokens, lengths = pack(hands)
         slots = torch.repeat_interleave(lengths)
-        return send(tokens, device), send(slots, device), send(1 / lengths[slots], device)
-
-
-def _superposed(mixtures: Tensor) -> Tensor:
-    """[rows, width], from [rows, places, width]."""
-    _, places, width = mixtures.shape
-    rolled = [one.roll(n * width // places, 1) for n, one in enumerate(mixtures.unbind(1))]
-    return torch.stack(rolled).sum(0) / math.sqrt(places)
+        known = (n < len(s.tokens) or not s.is_open for s in shares for n in range(self.places))
+        weights = (integers(known) / lengths)[slots]
+        return send(tokens, device), send(slots, device), send(weights, device)

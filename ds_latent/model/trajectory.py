@@ -20,6 +20,8 @@ class Trajectory:
     n_thoughts: int
     tokens: list[int]
     noise_key: int
+    gap: int = 0
+    """Positions skipped before the prompt's last token. The same throughout a group."""
 
     def load(self, per_thought: int) -> Load:
         return Load(self.group, len(self.prompt), self.n_thoughts * per_thought + len(self.tokens))

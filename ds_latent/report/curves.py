@@ -37,7 +37,7 @@ class _Chart(NamedTuple):
 
 
 _CHARTS = [
-    _Chart("Accuracy", ["accuracy"], ["accuracy", "follows_latents"]),
+    _Chart("Accuracy", ["accuracy", "kept"], ["accuracy", "follows_latents"]),
     _Chart("Reward", ["reward"]),
     _Chart("Loss", ["loss", "*_loss", "kl"], axis="log"),
     _Chart("Thoughts used", ["n_thoughts"], ["n_thoughts"]),
@@ -105,8 +105,8 @@ def _series(key: str, split: str | None, stretches: Sequence[Sequence[Line]]) ->
     missing, points = 0.0 if key.startswith("perf/") else None, []
     for stretch in stretches:
         if known := {at["step"]: v for at in stretch if (v := at.get(key, missing)) is not None}:
-            points.append(Point(max(known), float(f"{fmean(known.values()):.4g}"), min(known)))
-    return {"label": _label(key), "split": split, "points": points}
+            points.append(Point(max(known), rounded(fmean(known.values())), min(known)))
+    return {"label": label(key), "split": split, "points": points}
 
 
 def _axis(chart: _Chart, series: Series) -> str:
@@ -115,7 +115,11 @@ def _axis(chart: _Chart, series: Series) -> str:
     return "linear" if chart.axis == "log" and (min(values) < 0 or not any(values)) else chart.axis
 
 
-def _label(key: str) -> str:
+def rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def label(key: str) -> str:
     if key.startswith(("reward/", "extra/")):
         return key
     name = key.removeprefix("perf/").removesuffix("_seconds").removeprefix("n_")

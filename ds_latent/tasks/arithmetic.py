@@ -9,7 +9,11 @@ WORDS = ["<<", ">>", "+", "-", "=", *numbers(range(LARGEST + 1))]
 
 
 def arithmetic(
-    seed: int = 0, length: int = 5, worked: int = 1000, worked_length: int | None = None
+    seed: int = 0,
+    length: int = 5,
+    worked: int = 1000,
+    worked_length: int | None = None,
+    layers: int = 2,
 ) -> Task:
     """Problems have 1 to `length` operations, and the worked ones at most `worked_length`."""
 
@@ -17,7 +21,7 @@ def arithmetic(
         return draw_problem(rng, worked_length or length if split == "sft" else length)
 
     sizes = {"sft": worked, "test": 1000, "val": 250, "rl": 12000}
-    return Task(deal(draw, sizes, seed), WORDS, Shape("llama", layers=2, heads=4, width=96))
+    return Task(deal(draw, sizes, seed), WORDS, Shape("llama", layers, heads=4, width=96))
 
 
 def draw_problem(rng: random.Random, longest: int) -> Row:

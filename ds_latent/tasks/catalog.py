@@ -20,8 +20,9 @@ OPTIONS = {
     "worked": "the number of worked problems",
     "worked_length": "the most steps in a worked problem",
     "modulus": "the modulus",
+    "layers": "the tiny model's layers",
 }
-MOST = {"length": 100, "worked": 2_000_000, "worked_length": 100, "modulus": 100_000}
+MOST = {"length": 100, "worked": 2_000_000, "worked_length": 100, "modulus": 100_000, "layers": 48}
 
 
 def takers(option: str) -> list[str]:

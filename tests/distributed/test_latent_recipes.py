@@ -3,17 +3,21 @@
 import shutil
 
 import pytest
-import torch
 from support import latent_reference, tiny
-from support.runs import assert_same_run, lines, metrics, read_inputs, rollouts, train
+from support.runs import (
+    assert_first_step,
+    assert_same_run,
+    lines,
+    metrics,
+    rollouts,
+    train,
+    untrained,
+)
 
 from ds_latent import LatentReasoner
 from ds_latent.common.errors import SharedError
-from ds_latent.config.loading import load_config
 from ds_latent.data.schedule import Schedule
 from ds_latent.model.noise import noise_key
-from ds_latent.trainer.build import starting_reasoner
-from ds_latent.trainer.start import fresh_start
 
 ROWS = [{"question": "4", "steps": [], "answer": "4"}, *tiny.arithmetic(11)]
 BATCH = 10
@@ -46,15 +50,6 @@ def coded(recipe, bases, tmp_path):
     return lambda name="run", changes=None: recipe("sft", name, common | (changes or {}))
 
 
-def assert_first_step(run, terms, weights, parameters):
-    loss = sum(weights.get(name, 1) * value for name, value in terms.items())
-    loss.backward()
-    norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-    expected = {k: torch.as_tensor(v).item() for k, v in terms.items()} | {"grad_norm": norm.item()}
-    first = metrics(run)[0]
-    assert {key: first[key] for key in expected} == pytest.approx(expected, rel=1e-3)
-
-
 @pytest.mark.parametrize(
     ("layout", "forced", "stage"),
     [*((name, True, 2) for name in LAYOUTS), ("stage 2", True, 3), ("stage 3", False, 2)],
@@ -69,8 +64,7 @@ def test_forced_codes_and_transplants_equal_the_reference(
     changes |= {"train.steps": 2, "sft.forced_share": 1 if forced else 0.1}
     settings = coded("run", engine | changes)
     on_ranks(ranks, train, "sft", settings)
-    start, spec = fresh_start(read_inputs("sft", load_config("sft", settings)), "fp32")
-    reasoner = starting_reasoner(spec, start.config)
+    reasoner = untrained(settings)
     rows = [ROWS[index] for index in Schedule(0, len(ROWS), BATCH).batch(1)]
     keys = [noise_key(0, 1, place, 0) for place in range(BATCH)]
     hosts = [ROWS[noise_key(0, 1, n // 8 * 8, -2) % len(ROWS)]["question"] for n in range(BATCH)]
@@ -93,6 +87,7 @@ def test_the_likelihood_and_its_anchor_equal_the_reference(
     terms = latent_reference.likelihood_terms(reasoner, said, keys)
     policy = reasoner.policy
     assert_first_step(tmp_path / "run", terms, {"anchor_loss": 0.1}, list(policy.parameters()))
+    terms["gold_loss"].backward()
     assert all(weight.grad.any() for weight in policy.stop_head.parameters())
 
 

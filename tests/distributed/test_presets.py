@@ -9,18 +9,23 @@ import pytest
 import torch
 from support import latent_reference, reference, tiny
 from support import preset_reference as slow
-from support.runs import assert_same_run, lines, metrics, rollouts, train
+from support.runs import (
+    assert_first_step,
+    assert_same_run,
+    lines,
+    metrics,
+    rollouts,
+    train,
+    untrained,
+)
 
 from ds_latent import LatentReasoner, probe
 from ds_latent.api.arguments import make_job
-from ds_latent.api.training import _inputs, _read_data
 from ds_latent.common.errors import SharedError, UserError
 from ds_latent.config.presets import PRESETS
 from ds_latent.data.schedule import Schedule
 from ds_latent.methods.sft.examples import mixed_stages
 from ds_latent.model.noise import noise_key
-from ds_latent.trainer.build import starting_reasoner
-from ds_latent.trainer.start import fresh_start
 
 ROWS = [{"question": "4", "steps": [], "answer": "4"}, *tiny.arithmetic(5)]
 BATCH, CAP = len(ROWS), 2
@@ -60,7 +65,6 @@ CASES = {
     "codi-no-latents": ({}, lambda r: slow.codi(r, FIRST, 0)),
 }
 THINKERS = [name for name in PRESETS if name not in ("no-cot", "cot", "codi-no-latents")]
-# A budget of 1 makes a micro-batch of each row, and leaves some of a rank's without one.
 LAYOUTS = [(1, {}), *((2, {"engine.zero_stage": n, "engine.token_budget": 60}) for n in range(3))]
 LAYOUTS += [(2, {"engine.zero_stage": 3, "engine.token_budget": 1})]
 
@@ -85,12 +89,6 @@ def preset(recipe, bases, tmp_path):
     return settings
 
 
-def untrained(settings):
-    job = make_job("sft", settings)
-    start, spec = fresh_start(_inputs(job, _read_data(job)), "fp32")
-    return starting_reasoner(spec, start.config, start.replaced)
-
-
 def test_every_preset_has_a_reference():
     assert CASES.keys() == PRESETS.keys()
     assert len(set(MIXED)) > 1
@@ -99,18 +97,11 @@ def test_every_preset_has_a_reference():
 @pytest.mark.parametrize("method", PRESETS)
 def test_loss_and_gradient_equal_the_reference_on_any_layout(on_ranks, preset, tmp_path, method):
     reasoner = untrained(preset(method))
-    terms = CASES[method][1](reasoner)
-    (loss := sum(WEIGHTS.get(name, 1) * value for name, value in terms.items())).backward()
-    norm = torch.nn.utils.get_total_norm(
-        [weight.grad.to_dense() for weight in reasoner.parameters() if weight.grad is not None]
-    )
-    expected = {k: torch.as_tensor(v).item() for k, v in (terms | {"loss": loss}).items()}
-    expected["grad_norm"], seconds = norm.item(), []
+    terms, seconds = CASES[method][1](reasoner), []
     for number, (ranks, engine) in enumerate(LAYOUTS):
         on_ranks(ranks, train, "sft", preset(method, str(number), engine))
-        first, second = metrics(tmp_path / str(number))
-        assert {key: first[key] for key in expected} == pytest.approx(expected, rel=1e-3), engine
-        seconds.append(second["loss"])
+        assert_first_step(tmp_path / str(number), terms, WEIGHTS, reasoner.parameters())
+        seconds.append(metrics(tmp_path / str(number))[1]["loss"])
     assert seconds == pytest.approx(seconds[:1] * len(LAYOUTS), rel=1e-3)
 
 
@@ -155,7 +146,9 @@ def test_soft_tokens_decode_as_the_reference_does(preset):
         for _ in range(2 * CAP):
             tops = slow.place_logits(policy, prompt + latents).topk(10)
             vectors = policy.lm.get_input_embeddings()(tops.indices)
-            latents.append(slow.superposed((tops.values.softmax(-1)[..., None] * vectors).sum(1)))
+            latents.append(
+                slow.superposed(policy, (tops.values.softmax(-1)[..., None] * vectors).sum(1))
+            )
     (said,) = reasoner.generate("5-2", max_thoughts=CAP)
     torch.testing.assert_close(said.latents.flatten(0, 1), torch.stack(latents))
     one, other = reasoner.generate("5-2", temperature=0.01, samples=2, max_thoughts=CAP)

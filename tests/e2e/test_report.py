@@ -271,3 +271,29 @@ def test_stored_runs_give_whole_reports(show, tmp_path):
         assert facts(page)["curriculum stage"] == ("2" if is_rl else "1 → 2")
         assert chart(page, "Reward" if is_rl else "Loss").count() == 1
         assert page.locator(".rollout").count() == (8 if is_rl else 0)
+
+
+def test_runs_are_overlaid_with_a_band_over_seeds(on_ranks, recipe, browser, cli, tmp_path):
+    changes = {"a": {}, "b": {"run.seed": 1}, HOSTILE.replace("/", ""): {"train.lr": 0.01}}
+    for name, own in changes.items():
+        on_ranks(1, train, "sft", recipe("sft", name, own))
+    runs, out = [tmp_path / name for name in changes], tmp_path / "both.html"
+    cli("report", *runs, runs[0], "--out", out)
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.goto(out.as_uri())
+    figure = page.locator("figure", has_text="Text loss")
+    assert (figure.locator(".curve").count(), figure.locator(".band").count()) == (2, 1)
+    first, second, faster = (metrics(run)[-1]["text_loss"] for run in runs)
+    shown = [float(text) for text in figure.locator("figcaption b").all_inner_texts()]
+    assert shown == pytest.approx([(first + second) / 2, faster], rel=1e-3)
+    assert f"({min(first, second):.4g} to {max(first, second):.4g})" in figure.inner_text()
+    differing = page.locator("#tables table").last
+    assert differing.locator("th").all_text_contents()[1:] == ["a +1", runs[2].name]
+    assert differing.locator("td").all_inner_texts() == ["train.lr", "0.001", "0.01"]
+    assert (page.title(), page.locator("img").count(), faults) == ("3 runs", 0, [])
+    page.close()
+
+    assert "is not a run folder" in cli("report", runs[0], tmp_path, status=EXIT_REFUSED)
+    assert "only the report of one" in cli("report", *runs, "--steps", 1, status=EXIT_REFUSED)
+    cli("report", *STORED, "--out", out)

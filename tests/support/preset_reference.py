@@ -8,6 +8,7 @@ import math
 import torch
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
+from ds_latent.model.noise import noise_key
 from support.latent_reference import answer_losses, means, prompt_of, reading_loss
 from support.reference import embed, forward, text_losses
 
@@ -96,37 +97,73 @@ def place_logits(policy, vectors):
     return policy.lm.get_output_embeddings()(hidden[None] + shifts)
 
 
-def superposed(mixtures):
-    width, places = len(mixtures[0]), len(mixtures)
-    return sum(one.roll(n * width // places) for n, one in enumerate(mixtures)) / places**0.5
+def superposed(policy, mixtures):
+    writers = getattr(policy.latent_head, "writers", [lambda same: same])
+    return sum(write(one) for write, one in zip(writers, mixtures, strict=True))
 
 
-def soft_tokens(reasoner, rows, cap, per_thought, hosts=None):
+def stretched(reasoner, rows, place):
+    """The prompt's tokens, the positions skipped before the last of them, and if it has a tail."""
+    encode = reasoner.spec.policy.tokenizer.encode
+    gap, coin, cut = (noise_key(0, 1, place, sample) for sample in (-4, -5, -6))
+    other = encode(rows[place - 1]["question"])
+    tail = other[cut % len(other) :] if coin % 2 and rows[place]["steps"] else []
+    return (
+        encode(rows[place]["question"]) + tail + encode("\n<|start-latent|>"),
+        gap % 13,
+        bool(tail),
+    )
+
+
+def soft_tokens(reasoner, rows, cap, per_thought, hosts=None, stretch=False):
     policy, tokenizer = reasoner.policy, reasoner.spec.policy.tokenizer
-    places, answer = policy.latent_head.places, "transplant_loss" if hosts else "text_loss"
+    places = policy.latent_head.places
     names = "text_loss", "transplant_loss", "code_loss", "stop_loss", "explainer_loss"
     terms = {name: [] for name in names}
     for number, row in enumerate(rows):
         steps = [step for step in thoughts_of(row["steps"], cap) if step]
         shares = [own for step in steps for own in split(tokenizer.encode(step), per_thought)]
-        prompt, fed = prompt_of(reasoner, row["question"]), []
-        for slot, share in enumerate(shares + [[]] * (len(steps) < cap)):
-            hands = split(share + [tokenizer.eos_token_id] * (places - len(share)), places)
-            losses = [
-                sum(cross_entropy(logits, torch.tensor(token)) for token in hand) / len(hand)
-                for logits, hand in zip(place_logits(policy, prompt + fed), hands, strict=True)
-            ]
-            terms["code_loss"].append(sum(losses) / places)
-            code = superposed([sum(embed(policy.lm, hand)) / len(hand) for hand in hands])
-            stops = slot == len(shares)
-            if slot % per_thought == 0:
-                label = torch.tensor(int(stops))
-                terms["stop_loss"].append(cross_entropy(policy.stop_head.fc(code), label))
-            fed += [code] * (not stops)
-        before = prompt_of(reasoner, hosts[number]) if hosts and steps else prompt
-        text = text_of([], row["answer"])
-        terms[answer if steps else "text_loss"] += answer_losses(reasoner, before + fed, text)
+        prompt, gap, goes_on, fed = prompt_of(reasoner, row["question"]), 0, False, []
+        if stretch:
+            tokens, gap, goes_on = stretched(reasoner, rows, number)
+            prompt = embed(policy.lm, tokens)
+        with skipping(policy.lm, len(prompt) - 1, gap):
+            for slot, share in enumerate(shares + [[]] * (len(steps) < cap)):
+                stops, logits = slot == len(shares), place_logits(policy, prompt + fed)
+                if stops and goes_on:
+                    opening = torch.tensor(tokenizer.encode(steps[-1])[0])
+                    terms["code_loss"].append(cross_entropy(logits[0], opening) / places)
+                    continue
+                hands = split(share + [tokenizer.eos_token_id] * (places - len(share)), places)
+                losses = [
+                    sum(cross_entropy(own, torch.tensor(token)) for token in hand) / len(hand)
+                    for own, hand in zip(logits, hands, strict=True)
+                ]
+                terms["code_loss"].append(sum(losses) / places)
+                code = superposed(policy, [sum(embed(policy.lm, h)) / len(h) for h in hands])
+                if slot % per_thought == 0:
+                    label = torch.tensor(int(stops))
+                    terms["stop_loss"].append(cross_entropy(policy.stop_head.fc(code), label))
+                fed += [code] * (not stops)
+            text = text_of([], row["answer"])
+            if not (hosts and steps):
+                terms["text_loss"] += answer_losses(reasoner, prompt + fed, text)
+        if hosts and steps:
+            host = prompt_of(reasoner, hosts[number])
+            terms["transplant_loss"] += answer_losses(reasoner, host + fed, text)
         for n, step in enumerate(steps if reasoner.explainer else ()):
             thought = fed[n * per_thought : (n + 1) * per_thought]
             terms["explainer_loss"].append(sum(reading_loss(reasoner, thought, step)))
     return means({name: found for name, found in terms.items() if found})
+
+
+def skipping(lm, start, gap):
+    """A context in which the model's positions from `start` on are later by `gap`."""
+
+    def shift(_, arguments, keywords):
+        positions = keywords["position_ids"]
+        # Without a mask, transformers would take the jump for the start of another text.
+        mask = {"attention_mask": torch.ones_like(positions)}
+        return arguments, keywords | mask | {"position_ids": positions + gap * (positions >= start)}
+
+    return lm.register_forward_pre_hook(shift, with_kwargs=True)

@@ -13,10 +13,13 @@ from itertools import dropwhile
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
 import ds_latent
+from ds_latent.api import training
+from ds_latent.api.arguments import make_job
 from ds_latent.cli import main
 from ds_latent.config.loading import load_config
 from ds_latent.data.training_data import read_training_data
@@ -24,9 +27,11 @@ from ds_latent.distributed.shards import Piece, Shards
 from ds_latent.distributed.signals import StopRequest
 from ds_latent.parts import Callback, Grpo, Sft
 from ds_latent.runs.console import Console
+from ds_latent.trainer.build import starting_reasoner
 from ds_latent.trainer.inputs import make_inputs
 from ds_latent.trainer.loop import Trainer
 from ds_latent.trainer.run import Run
+from ds_latent.trainer.start import fresh_start
 
 REPOSITORY = Path(__file__).parents[2]
 SHARED = REPOSITORY.parent / "shared"
@@ -73,6 +78,23 @@ def printed(world, function, *arguments):
 def read_inputs(command, config):
     method = Sft() if command == "sft" else Grpo()
     return make_inputs(command, config, read_training_data(command, config), method)
+
+
+def untrained(settings):
+    """The model that an SFT run with these settings starts from."""
+    job = make_job("sft", settings)
+    start, spec = fresh_start(training._inputs(job, training._read_data(job)), "fp32")
+    return starting_reasoner(spec, start.config, start.replaced)
+
+
+def assert_first_step(run, terms, weights, parameters):
+    """A reference's terms, and the norm of their weighted sum's gradient, are those of the run."""
+    loss = sum(weights.get(name, 1) * value for name, value in terms.items())
+    gradients = torch.autograd.grad(loss, list(parameters), retain_graph=True, allow_unused=True)
+    norm = torch.nn.utils.get_total_norm([g.to_dense() for g in gradients if g is not None])
+    expected = terms | {"loss": loss, "grad_norm": norm}
+    expected, first = {k: torch.as_tensor(v).item() for k, v in expected.items()}, metrics(run)[0]
+    assert {key: first[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
 
 
 @contextmanager

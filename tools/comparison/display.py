@@ -1,5 +1,6 @@
-"""A study's results as a table and as learning curves."""
+"""A study's results as a table, as learning curves and as bars."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -27,7 +28,7 @@ def spread(values: list[float | None]) -> dict[str, float | None] | None:
     return {"mean": fmean(values), "sd": stdev(values) if len(values) > 1 else None}
 
 
-def table(lines: list[Line]) -> str:
+def table(lines: list[Line], measures: Iterable[str] = MEASURES) -> str:
     def cell(found: dict[str, float] | None, factor: float, decimals: int) -> str:
         numbers = (n for n in (found or {}).values() if n is not None)
         return " ± ".join(f"{factor * number:.{decimals}f}" for number in numbers)
@@ -36,7 +37,7 @@ def table(lines: list[Line]) -> str:
         [
             {"task": line["task"], "variant": line["variant"]}
             | {"lr": f"{line['lr']:.0e}".replace("-0", "-") if line["lr"] else ""}
-            | {heading: cell(line[key], *form) for key, (heading, *form) in MEASURES.items()}
+            | {MEASURES[key][0]: cell(line[key], *MEASURES[key][1:]) for key in measures}
             for line in lines
         ]
     )
@@ -59,3 +60,28 @@ def plot(lines: list[Line], file: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize="small")
     figure.savefig(file, dpi=110)
+
+
+def plot_bars(lines: list[Line], measures: Sequence[str], file: Path) -> None:
+    """A row of charts for each task, with a bar for each variant and its deviation over seeds."""
+    from matplotlib.figure import Figure
+
+    tasks = {line["task"]: [o for o in lines if o["task"] == line["task"]] for line in lines}
+    heights = [len(own) + 3 for own in tasks.values()]
+    figure = Figure((2.6 * len(measures) + 1, 0.2 * sum(heights) + 0.4), layout="constrained")
+    grid = figure.subplots(
+        len(tasks), len(measures), sharey="row", squeeze=False, height_ratios=heights
+    )
+    for (task, own), row in zip(tasks.items(), grid, strict=True):
+        for key, axes in zip(measures, row, strict=True):
+            heading, factor, _ = MEASURES[key]
+            means, deviations = (
+                [factor * ((line[key] or {}).get(part) or 0) for line in own]
+                for part in ("mean", "sd")
+            )
+            axes.barh([line["variant"] for line in own], means, xerr=deviations)
+            axes.set(title=f"{task}: {heading}", xlim=(0, 100 if factor == 100 else None))
+            axes.title.set_size("medium")
+            axes.spines[["top", "right"]].set_visible(False)
+        row[0].invert_yaxis()
+    figure.savefig(file, dpi=100)

@@ -2,35 +2,82 @@
 
 import io
 import json
+import shutil
+import time
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from comparison.tasks import Settings
-from ds_latent import LatentReasoner, evaluate, train
+from ds_latent import LatentReasoner, train
 from ds_latent.common import files
 from ds_latent.data.problems import read_problems
 from ds_latent.evaluation.probe import Probe
+from ds_latent.evaluation.rows import summarise
+from ds_latent.parts import Callback, State
 from ds_latent.rewards.grading import Grader
 from ds_latent.runs.run_folder import RunFolder, read_lines
 
 
-def run_trial(command: str, settings: Settings, result: Path) -> None:
+class ProcessorClock(Callback):
+    """The processor time of each step, which other work on the machine does not count into."""
+
+    def __init__(self) -> None:
+        self.steps: list[float] = []
+
+    def on_step(self, state: State, metrics: dict[str, Any]) -> None:
+        self.steps.append(time.process_time() - self.since)
+        self.restart()
+
+    def restart(self, *_: object) -> None:
+        self.since = time.process_time()
+
+    on_start = on_evaluation = on_save = restart
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+
+
+class StopAt(Callback):
+    """Ends a run on the way to its target, whose schedule it keeps."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+    def on_step(self, state: State, metrics: dict[str, Any]) -> None:
+        if state.step >= self.step:
+            state.stop(f"reaching step {self.step}")
+
+    def on_start(self, state: State) -> None:
+        self.on_step(state, {})
+
+
+def run_trial(command: str, settings: Settings, result: Path, is_scored: bool) -> None:
+    clock = ProcessorClock()
     # The run's own log has its lines.
     with redirect_stdout(io.StringIO()):
-        run = train(command, settings | {"run.dir": result.parent}).run
-    data = Path(settings["data.train"]).parent
-    files.write_text(result, json.dumps(_measure(RunFolder(run), data)))
+        run = train(command, settings | {"run.dir": result.parent}, callbacks=[clock]).run
+    found: dict[str, Any] = {"step_seconds": clock.steps}
+    if is_scored:
+        found = _measure(RunFolder(run), Path(settings["data.train"]).parent, sum(clock.steps))
+    files.write_text(result, json.dumps(found))
+    # Those of a pretrained model would fill the disk.
+    for unneeded in ("checkpoints", *["model"] * (not is_scored)):
+        shutil.rmtree(run / unneeded)
 
 
-def _measure(run: RunFolder, data: Path) -> dict[str, Any]:
-    scores = evaluate(run.model, {split: data / f"{split}.jsonl" for split in ("val", "test")})
-    seconds = sum(line["perf/seconds"] for line in read_lines(run.metrics))
-    reasoner = LatentReasoner.from_pretrained(run.model)
-    for split, summary in scores["sets"].items():
+def _measure(run: RunFolder, data: Path, seconds: float) -> dict[str, Any]:
+    reasoner, found = LatentReasoner.from_pretrained(run.model), {}
+    for split in ("val", "test"):
         probe = Probe(reasoner, read_problems(data / f"{split}.jsonl"), Grader(), seed=0)
-        summary["follows_latents"] = probe.transplant()["latents"]
-        summary["positions"] = summary["n_latents"] + summary["n_tokens"]
-        summary["seconds"] = seconds
+        summary = summarise(probe.rows)
+        found[split] = summary | {
+            "follows_latents": probe.transplant()["latents"],
+            "positions": summary["n_latents"] + summary["n_tokens"],
+            "seconds": seconds,
+        }
     curve = [(line["step"], line["accuracy"]) for line in read_lines(run.evaluations)]
-    return scores["sets"] | {"curve": curve}
+    return found | {"curve": curve}

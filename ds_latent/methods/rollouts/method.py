@@ -21,12 +21,11 @@ from ds_latent.trainer.learner import Learner
 from ds_latent.trainer.method import Method, Step
 from ds_latent.trainer.schedules import Plan
 
-_HEAD_LR_FACTOR = 0.1
-
 
 class RolloutMethod(Method):
     command = "rl"
     usual_anchor_weight: ClassVar[float] = 0.0
+    usual_head_lr_factor: ClassVar[float] = 0.1
 
     def group_size(self, config: Config) -> int:
         return config.rl.group_size
@@ -79,7 +78,7 @@ class RolloutMethod(Method):
                 "to. Start from an SFT model, or set rl.anchor_weight to 0."
             )
         plan, known = super().plan(config, data, order, spec, stage)
-        return plan, {**known, "rl.head_lr_factor": _HEAD_LR_FACTOR}
+        return plan, {**known, "rl.head_lr_factor": self.usual_head_lr_factor}
 
     def start(self, learner: Learner) -> None:
         def is_head(name: str) -> bool:

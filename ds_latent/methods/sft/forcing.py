@@ -5,9 +5,28 @@ from typing import cast
 
 from torch import Tensor
 
+from ds_latent.common.errors import UserError
 from ds_latent.model.codes import CodedLatent, Share, deal
+from ds_latent.model.reasoner import LatentReasoner
+from ds_latent.model.replay import Forcing
 from ds_latent.model.spec import ModelSpec
 from ds_latent.trainer.terms import Batch, Example, LossTerm
+
+
+def force_codes(examples: Sequence[Example], reasoner: LatentReasoner) -> Forcing:
+    head = cast(CodedLatent, reasoner.policy.latent_head)
+    return Forcing(head.codes(shares_of(examples, reasoner.spec), reasoner.policy.lm), head.redraws)
+
+
+def require_codes(spec: ModelSpec) -> None:
+    if "loop" in spec.parts:
+        raise UserError("sft.forced_share feeds latents one by one; leave parts.loop out")
+    if not isinstance(spec.latent, CodedLatent):
+        raise UserError(
+            "sft.forced_share needs a latent with codes, and this model has "
+            f"{type(spec.latent).__name__}. To replace it, name `--method packed-tokens` or "
+            "`forced-codes`."
+        )
 
 
 def shares_of(examples: Sequence[Example], spec: ModelSpec) -> list[Share]:
@@ -21,7 +40,11 @@ def shares_of(examples: Sequence[Example], spec: ModelSpec) -> list[Share]:
             shares += [
                 Share(own, number, eos) for own in deal(targets[text][:-1], limits.per_thought)
             ]
-        shares += [Share([], None, eos)] * (len(example.thoughts) < limits.thought_limit)
+        if (count := len(example.thoughts)) < limits.thought_limit and example.goes_on:
+            # All that is known of the next step is that it begins like a step.
+            shares.append(Share(targets[example.thoughts[-1]][:1], count, eos, is_open=True))
+        elif count < limits.thought_limit:
+            shares.append(Share([], None, eos))
     return shares
 
 

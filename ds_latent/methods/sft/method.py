@@ -8,7 +8,7 @@ that make an answer depend on its thoughts.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config, SftConfig
@@ -19,7 +19,8 @@ from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
 from ds_latent.methods.sft.examples import divide_steps, make_examples
-from ds_latent.methods.sft.forcing import CodeLoss, shares_of
+from ds_latent.methods.sft.forcing import CodeLoss, force_codes, require_codes
+from ds_latent.methods.sft.stretching import require_stretchable, stretch
 from ds_latent.methods.sft.transplant import Hosts, TransplantLoss
 from ds_latent.methods.spelling import check_mark, check_worked
 from ds_latent.model.codes import CodedLatent, CodeHead
@@ -52,15 +53,14 @@ class Sft(Method):
     def forcing(self, learner: Learner, examples: Sequence[Example], step: Step) -> Forcing | None:
         if min(step.number, step.horizon) > _last_forced_step(learner.config.sft, step.horizon):
             return None
-        policy = learner.reasoner.policy
-        head = cast(CodedLatent, policy.latent_head)
-        return Forcing(head.codes(shares_of(examples, learner.spec), policy.lm), head.redraws)
+        return force_codes(examples, learner.reasoner)
 
     def examples(self, learner: Learner, step: Step) -> list[Example]:
         spec, sft, seed, hosts = learner.spec, learner.config.sft, learner.config.run.seed, None
         if sft.transplant:
             hosts = Hosts(self.problems, spec, seed, step.number, len(step.problems))
-        return make_examples(step.problems, spec, seed, step.number, hosts, sft.stage_mixing)
+        examples = make_examples(step.problems, spec, seed, step.number, hosts, sft.stage_mixing)
+        return stretch(examples, spec, seed, step.number) if sft.stretch else examples
 
     def terms(self, learner: Learner) -> dict[str, LossTerm | None]:
         """By their keys in the metrics. None for one that this model lacks."""
@@ -108,15 +108,10 @@ class Sft(Method):
         return plan, {"sft.first_stage": first}
 
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
-        if config.sft.forced_share and "loop" in spec.parts:
-            raise UserError("sft.forced_share feeds latents one by one; leave parts.loop out")
-        if config.sft.forced_share and not isinstance(spec.latent, CodedLatent):
-            raise UserError(
-                "sft.forced_share needs a latent with codes, such as CodeHead or SoftTokens, and "
-                "this model has "
-                f"{type(spec.latent).__name__}. To replace it, set "
-                "`parts.latent: ds_latent.parts:CodeHead`."
-            )
+        if config.sft.forced_share:
+            require_codes(spec)
+        if config.sft.stretch:
+            require_stretchable(spec, "sft.stretch")
         check_mark(spec)
         check_worked(data, spec, self._teaches_steps(spec))
         text, room = spec.explainer, explanation_room(spec)

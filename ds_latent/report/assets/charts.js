@@ -1,6 +1,6 @@
-// The charts. A point is [last step, mean, first step].
+// The charts. A point is [last step, mean, first step], and over several runs also [..., lowest, highest].
 
-const COLOURS = ["#3b74d9", "#e07b22", "#2e9e6b", "#b45bc4", "#d1495b", "#1fa3b8", "#9a8a2a", "#7c8596"];
+const COLOURS = ["#3b74d9", "#e07b22", "#2e9e6b", "#b45bc4", "#d1495b", "#1fa3b8", "#9a8a2a", "#7c8596", "#8c564b", "#e377c2", "#17406b", "#8fc31f", "#f2c200"];
 const PLOT = { left: 54, right: 372, top: 18, bottom: 158 };
 const colour = (n) => COLOURS[n % COLOURS.length];
 
@@ -64,6 +64,11 @@ function drawArea(places, n) {
   return svg("polygon", { points: [...places, ...floor].join(" "), fill: colour(n) });
 }
 
+function drawBand(points, x, y, n) {
+  const edge = (end) => points.map((point) => [x(point[0]), y(point[end])]);
+  return svg("polygon", { class: "band", points: [...edge(3), ...edge(4).reverse()].join(" "), fill: colour(n) });
+}
+
 // The index of the point that covers a step, or else is nearest to it.
 function nearest(points, step) {
   const distances = points.map(([last, , first]) => Math.max(first - step, step - last, 0));
@@ -73,15 +78,15 @@ function nearest(points, step) {
 // Each series' chosen point, under a heading that says which steps it is from.
 function drawLegend(series, chosen, stages) {
   const rows = new Map();
-  series.forEach(({ label, split, points }, n) => {
-    const [last, value, first] = points[chosen[n]];
+  series.forEach(({ label, split, points, colour: own }, n) => {
+    const [last, value, first, low, high] = points[chosen[n]];
     const when = first < last ? `mean of steps ${first}–${last}` : split ? `step ${last}` : `mean of step ${last}`;
     const stage = stages.length > 1 ? `, stage ${stages.find((stage) => last <= stage.last)?.stage ?? stages.at(-1).stage}` : "";
     const heading = `${split ? `eval on ${split}` : "training"}, ${when}${stage}`;
     const swatch = html("i", "");
-    swatch.style.background = colour(n);
+    swatch.style.background = colour(own ?? n);
     if (!rows.has(heading)) rows.set(heading, html("div", "", html("span", "quiet", heading)));
-    rows.get(heading).append(html("span", "", swatch, `${label} `, html("b", "", short(value))));
+    rows.get(heading).append(html("span", "", swatch, `${label} `, html("b", "", short(value)), low < high ? ` (${short(low)} to ${short(high)})` : ""));
   });
   return rows.values();
 }
@@ -90,7 +95,8 @@ function drawChart({ title, axis, series }, { stages, best, charts }) {
   const lines = axis === "stacked" ? stack(series) : series.map(({ points }) => points);
   const lastStep = Math.max(1, ...charts.flatMap((chart) => chart.series).map(({ points }) => points.at(-1)[0]));
   const x = (step) => PLOT.left + ((PLOT.right - PLOT.left) * step) / lastStep;
-  const { levels, y } = verticalAxis(axis, lines.flat().map(([, value]) => value));
+  const { levels, y } = verticalAxis(axis, lines.flat().flatMap(([, value, , ...band]) => [value, ...band]));
+  const colours = series.map((one, n) => one.colour ?? n);
   const places = lines.map((points) => points.map(([step, value]) => [x(step), y(value)]));
   const upright = (name, step) => svg("line", { class: name, x1: x(step), x2: x(step), y1: PLOT.top, y2: PLOT.bottom });
 
@@ -103,7 +109,8 @@ function drawChart({ title, axis, series }, { stages, best, charts }) {
   for (const step of ticks(0, lastStep, 1).filter((step) => step <= lastStep)) {
     plot.append(svg("text", { x: x(step), y: PLOT.bottom + 16, "text-anchor": "middle" }, String(step)));
   }
-  plot.append(...(axis === "stacked" ? places.map(drawArea).reverse() : places.map(drawCurve)));
+  lines.forEach((points, n) => points.some(([, , , low, high]) => low < high) && plot.append(drawBand(points, x, y, colours[n])));
+  plot.append(...(axis === "stacked" ? places.map(drawArea).reverse() : places.map((own, n) => drawCurve(own, colours[n]))));
   if (best !== null) plot.append(upright("best", best));
   const pointer = plot.appendChild(svg("g", {}));
 
@@ -116,7 +123,7 @@ function drawChart({ title, axis, series }, { stages, best, charts }) {
   function follow({ clientX, clientY }) {
     const at = new DOMPoint(clientX, clientY).matrixTransform(plot.getScreenCTM().inverse()).x;
     const step = Math.round(lastStep * Math.min(1, Math.max(0, (at - PLOT.left) / (PLOT.right - PLOT.left))));
-    const dots = showValuesAt(step).map((i, n) => svg("g", { fill: colour(n) }, ...drawDots([places[n][i]], 4)));
+    const dots = showValuesAt(step).map((i, n) => svg("g", { fill: colour(colours[n]) }, ...drawDots([places[n][i]], 4)));
     pointer.replaceChildren(upright("cursor", step), ...dots);
   }
   plot.addEventListener("pointermove", follow);

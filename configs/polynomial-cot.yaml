@@ -1,0 +1,6 @@
+# `cot` on polynomials of length 8, with the commands and the examples of polynomial-default.yaml.
+sft: {method: cot}
+prompt: {max_answer_tokens: 20}
+train: {epochs: 24, batch_size: 128, lr: 1.0e-3, warmup_steps: 20}
+eval: {every: 250}
+engine: {precision: fp32, token_budget: 16384}

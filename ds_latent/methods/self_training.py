@@ -1,0 +1,73 @@
+"""Self-training: a rollout that reaches the gold answer soundly becomes a worked problem.
+
+The frozen explainer reads its thoughts as steps, and their codes are forced as in SFT. This is STaR
+(arXiv 2203.14465) on latents. The problems are stretched, so that what the model learns at one
+length is the start of the next.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ds_latent.common.errors import UserError
+from ds_latent.config.schema import SETTINGS, Config
+from ds_latent.data.training_data import TrainingData
+from ds_latent.methods.losses import StopLoss, TextLoss
+from ds_latent.methods.rollouts.answers import AnswerMethod, with_rollouts
+from ds_latent.methods.rollouts.rollout import Rollout, gather_rollouts
+from ds_latent.methods.sft.examples import make_examples
+from ds_latent.methods.sft.forcing import CodeLoss, force_codes
+from ds_latent.methods.sft.stretching import require_stretchable, stretch
+from ds_latent.model.replay import Forcing
+from ds_latent.model.spec import ModelSpec
+from ds_latent.rewards.grading import Grader
+from ds_latent.trainer.learner import Learner
+from ds_latent.trainer.method import Outcome, Step
+from ds_latent.trainer.schedules import Plan
+from ds_latent.trainer.terms import Example
+
+_NAME = "rl.objective self-training"
+
+
+class SelfTraining(AnswerMethod):
+    headline = "accuracy"
+    needs_explainer = True
+    without_explainer = "self-training needs one to read the thoughts as steps"
+    usual_head_lr_factor = 1.0
+
+    def step(self, learner: Learner, step: Step) -> Outcome:
+        rollouts = gather_rollouts(learner.world, self.collect(learner, step))
+        with step.watch.phase("data"):
+            kept = [rollout for rollout in rollouts if step.is_worst_case or _is_sound(rollout)]
+            worked = [replace(r.problem, steps=tuple(r.generation.thoughts or ())) for r in kept]
+            spec, seed = replace(learner.spec, explainer=None), learner.config.run.seed
+            examples = make_examples(worked, spec, seed, step.number)
+            examples = stretch(examples, spec, seed, step.number)
+        code_loss = CodeLoss(SETTINGS["sft.code_weight"].default)
+        terms = {"text_loss": TextLoss(), "stop_loss": StopLoss(), "code_loss": code_loss}
+        outcome = learner.minimise(step, examples, terms)
+        outcome.metrics["kept"] = len(kept) / len(rollouts)
+        return with_rollouts(outcome, rollouts, kept)
+
+    def forcing(self, learner: Learner, examples: Sequence[Example], step: Step) -> Forcing:
+        return force_codes(examples, learner.reasoner)
+
+    def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
+        if config.rl.anchor_weight:
+            raise UserError(f"{_NAME} teaches the explainer's readings; leave rl.anchor_weight out")
+        super().configure(config, data, grader)
+
+    def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
+        require_stretchable(spec, _NAME)
+        super().check(config, data, spec)
+
+    def describe(self, config: Config, data: TrainingData, plan: Plan) -> Iterator[str]:
+        yield "Training on the rollouts that reach the gold answer by sound steps"
+        yield from super().describe(config, data, plan)
+
+
+def _is_sound(rollout: Rollout) -> bool:
+    """Right, with every thought read in full, and any equations true and used."""
+    grade, said = rollout.reward.grade, rollout.generation
+    is_read = bool(said.thoughts) and all(said.thoughts or ()) and not said.truncated_thoughts
+    adds_up = not grade.n_equations or grade.true_equations == grade.coherence == 1
+    return grade.accuracy == 1 and is_read and adds_up
