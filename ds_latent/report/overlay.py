@@ -105,7 +105,7 @@ def _charts(groups: dict[str, list[_Run]]) -> list[dict[str, Any]]:
     trained = [key for pattern in _TRAINED for key in keys if fnmatchcase(key, pattern)]
     charts = []
     for key, is_evaluated in [*((k, True) for k in _EVALUATED), *((k, False) for k in trained)]:
-        series = []
+        series: list[dict[str, Any]] = []
         for colour, (name, runs) in enumerate(groups.items()):
             lines = [run.evaluations if is_evaluated else run.steps for run in runs]
             if points := _band(lines, key):

@@ -155,6 +155,14 @@ def test_soft_tokens_decode_as_the_reference_does(preset):
     assert not torch.allclose(one.latents, other.latents)
 
 
+@pytest.mark.parametrize("cap", [2, 3])
+def test_steps_that_overflow_their_places_get_a_warning(on_ranks, preset, tmp_path, cap):
+    # At a cap of 2, the last thought of a three-step problem has two steps and a line break.
+    on_ranks(1, train, "sft", preset("packed-tokens", "run", {"latent.max_thoughts": cap}))
+    log = (tmp_path / "run/train.log").read_text()
+    assert log.count("up to 15, than a thought's 8 places") == log.count("Warning") == (cap == 2)
+
+
 def test_earlier_stages_are_mixed_in_evenly():
     counts = Counter(mixed_stages(3, 0.3, 0, 1, 10_000))
     assert [counts[stage] for stage in range(4)] == pytest.approx([1000] * 3 + [7000], abs=120)

@@ -1,6 +1,7 @@
 """Forced codes: feed each worked step's code in one pass, and learn to predict the next one."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from ds_latent.common.errors import UserError
 from ds_latent.model.codes import CodedLatent, Share, deal
 from ds_latent.model.reasoner import LatentReasoner
 from ds_latent.model.replay import Forcing
+from ds_latent.model.soft_tokens import SoftTokens
 from ds_latent.model.spec import ModelSpec
 from ds_latent.trainer.terms import Batch, Example, LossTerm
 
@@ -46,6 +48,20 @@ def shares_of(examples: Sequence[Example], spec: ModelSpec) -> list[Share]:
         elif count < limits.thought_limit:
             shares.append(Share([], None, eos))
     return shares
+
+
+def crowding(examples: Sequence[Example], spec: ModelSpec) -> Iterator[str]:
+    """A warning, if steps have more tokens than packed tokens have places. With one place, a
+    mixture is what is meant."""
+    if isinstance(head := spec.latent, SoftTokens) and head.places > 1:
+        steps = spec.policy.encode_targets([text for e in examples for text in e.thoughts])
+        room = head.places * spec.settings.per_thought
+        if long := [len(tokens) - 1 for tokens in steps if len(tokens) - 1 > room]:
+            yield (
+                f"Warning: {len(long)} of this batch's {len(steps)} steps have more tokens, up to "
+                f"{max(long)}, than a thought's {room} places, and lose some of their order. "
+                f"`latent.per_thought: {math.ceil(max(long) / head.places)}` would hold them."
+            )
 
 
 class CodeLoss(LossTerm):

@@ -19,7 +19,7 @@ from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
 from ds_latent.methods.sft.examples import divide_steps, make_examples
-from ds_latent.methods.sft.forcing import CodeLoss, force_codes, require_codes
+from ds_latent.methods.sft.forcing import CodeLoss, crowding, force_codes, require_codes
 from ds_latent.methods.sft.stretching import require_stretchable, stretch
 from ds_latent.methods.sft.transplant import Hosts, TransplantLoss
 from ds_latent.methods.spelling import check_mark, check_worked
@@ -48,7 +48,10 @@ class Sft(Method):
             examples = self.examples(learner, step)
         if {"stage": step.starts_stage, "epoch": step.starts_epoch}.get(sft.reset_optimizer):
             learner.engine.reset_optimizer()
-        return learner.minimise(step, examples, self.terms(learner), sft.dropout)
+        outcome = learner.minimise(step, examples, self.terms(learner), sft.dropout)
+        if step.number == 1:
+            outcome.warnings.extend(crowding(examples, learner.spec))
+        return outcome
 
     def forcing(self, learner: Learner, examples: Sequence[Example], step: Step) -> Forcing | None:
         if min(step.number, step.horizon) > _last_forced_step(learner.config.sft, step.horizon):
@@ -78,9 +81,7 @@ class Sft(Method):
     def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
         self.problems, self.needs_explainer = data.train, config.sft.explainer_weight > 0
         wants_thoughts = config.latent.max_thoughts != 0 and config.sft.first_stage != 0
-        if (wants_thoughts or self.writes_steps) and not any(
-            problem.steps for problem in data.train
-        ):
+        if (wants_thoughts or self.writes_steps) and not any(p.steps for p in data.train):
             raise UserError(
                 "no problem in data.train has a step, so SFT would teach no thought. Give "
                 "`steps`, or mark them as <<...>> in a GSM8K answer. To train on answers alone, "
