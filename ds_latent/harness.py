@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
@@ -31,7 +32,6 @@ class HarnessModel(LM):
         parts: str = "",
         max_thoughts: int | None = None,
         answer_prefix: str = "",
-        seed: int = 0,
         batch_size: Any = None,
         max_batch_size: Any = None,
     ) -> None:
@@ -43,7 +43,8 @@ class HarnessModel(LM):
         device = None if device == "cuda:0" else device
         own = list(filter(None, parts.split("+")))
         self.reasoner = LatentReasoner.from_pretrained(str(pretrained), device, own)
-        self.max_thoughts, self.seed = max_thoughts, seed
+        # The harness hands its --seed to torch.
+        self.max_thoughts, self.seed = max_thoughts, torch.initial_seed()
         self.prefix = f"{answer_prefix} " if answer_prefix else ""
 
     def generate_until(self, requests: list[Instance]) -> list[str]:

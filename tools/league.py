@@ -53,7 +53,7 @@ ARENAS = {
         4,
         1800,
         (1e-4, 3e-4),
-        2,
+        1,
         {"model.path": "distilbert/distilgpt2", "train.batch_size": 16, "engine.precision": "auto"},
     ),
 }
@@ -77,7 +77,7 @@ class League:
 
     def finalists(self) -> list[str]:
         """Text, and the methods with thoughts that did best on the two small tasks together."""
-        thinkers = [method for method in PRESETS if method not in WITHOUT_THOUGHTS]
+        thinkers = [method for method in PRESETS if method not in (*WITHOUT_THOUGHTS, "pause")]
         small = [self.search(task, thinkers) for task in ("arithmetic", "polynomial")]
 
         def merit(method: str) -> list[float]:
@@ -130,6 +130,8 @@ class League:
             settings["latent.max_thoughts"] = arena.longest_chain
         if flat_settings(PRESETS[method]).get("sft.explainer_weight") != 0:
             settings["model.explainer_layers"] = 1
+        if (task, method) == ("polynomial", "forced-codes"):
+            settings["parts.latent"] = {"name": "ds_latent.parts:CodeHead", "numbered": True}
         return settings | arena.settings
 
 
@@ -153,12 +155,16 @@ def main() -> None:
         for key in ("seconds", "lrs", "leaders")
         if (value := getattr(args, key)) is not None
     }
-    lines = []
+    tasks, record = args.tasks or list(ARENAS), args.out / "league.json"
+    # The table keeps what earlier commands played of the other tasks.
+    played = json.loads(record.read_bytes()) if record.exists() else {}
     with running(args) as runner:
-        league = League(runner, {task: replace(arena, **given) for task, arena in ARENAS.items()})
-        for task in args.tasks or ARENAS:
+        league = League(runner, ARENAS | {task: replace(ARENAS[task], **given) for task in tasks})
+        for task in tasks:
             methods = args.methods or (league.finalists() if task == "words" else list(PRESETS))
-            lines += league.play(task, methods)
+            played[task] = league.play(task, methods)
+            lines = [line for name in ARENAS for line in played.get(name, ())]
+            files.write_text(record, json.dumps(played))
             files.write_text(args.out / "league.md", table(lines, MEASURES) + "\n")
             plot_bars(lines, MEASURES, args.out / "league.png")
     print(table(lines, MEASURES), file=sys.stderr if args.json else sys.stdout)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_latent.cli import commands
+from ds_latent.common.errors import UserError
 from ds_latent.config.loading import SOURCES, unknown_setting
 from ds_latent.config.presets import PRESETS
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, TRAIN_DEFAULTS
@@ -19,6 +20,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if arguments.command == "lm-eval":
         arguments.passed_on = unknown
         return arguments
+    if arguments.command == "rl" and "--method" in (word.partition("=")[0] for word in unknown):
+        raise UserError("--method is for `sft`. RL takes the model's own parts, and --rl.objective")
     if unknown and "takes_settings" in arguments and unknown[0].startswith("--"):
         raise unknown_setting(unknown[0][2:].partition("=")[0])
     if unknown:

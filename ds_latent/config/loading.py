@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ds_latent.config.schema import (
     Command,
     Config,
     EvalSet,
+    PartConfig,
     Section,
     as_list,
 )
@@ -40,7 +42,7 @@ def load_config(command: Command, *layers: Layer) -> Config:
             values.pop("train.steps", None)
         values |= layer
     if command == "sft":
-        values = flat_settings(PRESETS.get(str(values.get("sft.method")))) | values
+        values = _over_preset(values)
     for key in values.keys() & COLUMN_SETTINGS:
         parent, _, role = key.rpartition(".")
         others = values.get(parent)
@@ -55,6 +57,28 @@ def load_config(command: Command, *layers: Layer) -> Config:
         return Config.model_validate(sections)
     except ValidationError as error:
         raise UserError("; ".join(map(_describe, error.errors()))) from None
+
+
+def _over_preset(values: dict[str, Any]) -> dict[str, Any]:
+    """A part that is named again keeps those of the preset's options that are not given."""
+    preset = flat_settings(PRESETS.get(str(values.get("sft.method"))))
+    for key in preset.keys() & values.keys():
+        if key.startswith("parts.") and isinstance(values[key], str | dict):
+            with suppress(ValidationError):  # The whole config's check will name the fault.
+                ours, theirs = (PartConfig.model_validate(v[key]) for v in (preset, values))
+                if ours.name == theirs.name:
+                    values[key] = {"name": ours.name, "options": ours.options | theirs.options}
+    return preset | values
+
+
+def beyond_preset(config: Config) -> dict[str, Any]:
+    """Those of an SFT's settings that any preset decides, where they are not what its own says."""
+    keys = {key for preset in PRESETS.values() for key in flat_settings(preset)}
+    given = config.flat()
+    own = load_config("sft", {key: value for key, value in given.items() if key not in keys}).flat()
+    # Without a value of the preset's, a start fills these in.
+    left_open = {key for key in keys if own[key] is None and not key.startswith("parts.")}
+    return {key: given[key] for key in sorted(keys - left_open) if given[key] != own[key]}
 
 
 class _EvalSets(Section):

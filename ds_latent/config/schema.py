@@ -251,9 +251,10 @@ class SftConfig(Section):
     """A preset of other settings, which yours override; `--method` for short. Default: the
     settings' own defaults, which are atp-latent."""
     curriculum: bool = True
-    """false starts at the last stage, as sft.forced_share does."""
+    """false trains at the last stage alone, whatever the first is."""
     first_stage: Whole | None = None
-    """The curriculum's first stage. Default: the model folder's stage, or 1."""
+    """The curriculum's first stage. Default: the model folder's stage, or 1; with
+    sft.forced_share, the last."""
     last_stage: Whole | None = None
     """The curriculum's last stage; 0 keeps every step as text. Default: latent.max_thoughts."""
     steps_per_stage: Count | None = None

@@ -11,8 +11,6 @@ problem's teacher, not of a device's batch, so that the layout cannot matter.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
-from operator import eq
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +23,7 @@ from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.sft.method import Sft
 from ds_latent.model.kernels.indices import integers, take
 from ds_latent.model.spec import ModelSpec
-from ds_latent.model.text import LATENT
+from ds_latent.model.text import LATENT, shared_start
 from ds_latent.rewards.grading import Grader
 from ds_latent.trainer.learner import Learner
 from ds_latent.trainer.method import Step
@@ -40,6 +38,8 @@ class Codi(Sft):
         super().__init__()
         if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
             raise UserError("Codi: `weight` should be a number from 0")
+        if not isinstance(embeddings, bool):
+            raise UserError("Codi: `embeddings` should be true or false")
         self.weight, self.embeddings = weight, embeddings
 
     def examples(self, learner: Learner, step: Step) -> list[Example]:
@@ -118,4 +118,4 @@ def _answer_lengths(examples: Sequence[Example], spec: ModelSpec) -> Tensor:
     """The tokens after each one's answer mark, with the EOS."""
     answers = ["", *(example.problem.answer for example in examples)]
     mark, *texts = spec.policy.encode_targets([text_after_thoughts((), a) for a in answers])
-    return integers(len(text) - sum(takewhile(bool, map(eq, mark[:-1], text))) for text in texts)
+    return integers(len(text) - shared_start(mark[:-1], text) for text in texts)

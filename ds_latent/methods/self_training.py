@@ -1,4 +1,4 @@
-"""Self-training: a rollout that reaches the gold answer soundly becomes a worked problem.
+"""Self-training: a rollout that reaches the gold answer becomes a worked problem.
 
 The frozen explainer reads its thoughts as steps, and their codes are forced as in SFT. This is STaR
 (arXiv 2203.14465) on latents. The problems are stretched, so that what the model learns at one
@@ -26,18 +26,21 @@ from ds_latent.trainer.schedules import Plan
 from ds_latent.trainer.terms import Example
 
 _NAME = "rl.objective self-training"
+_PATIENCE = 10
 
 
 class SelfTraining(AnswerMethod):
-    headline = "accuracy"
+    headline = "kept"
     needs_explainer = True
     without_explainer = "self-training needs one to read the thoughts as steps"
     usual_head_lr_factor = 1.0
+    trusts_explainer = True
+    idle_steps = 0
 
     def step(self, learner: Learner, step: Step) -> Outcome:
         rollouts = gather_rollouts(learner.world, self.collect(learner, step))
         with step.watch.phase("data"):
-            kept = [rollout for rollout in rollouts if step.is_worst_case or _is_sound(rollout)]
+            kept = [rollout for rollout in rollouts if step.is_worst_case or _is_kept(rollout)]
             worked = [replace(r.problem, steps=tuple(r.generation.thoughts or ())) for r in kept]
             spec, seed = replace(learner.spec, explainer=None), learner.config.run.seed
             examples = make_examples(worked, spec, seed, step.number)
@@ -45,7 +48,12 @@ class SelfTraining(AnswerMethod):
         code_loss = CodeLoss(SETTINGS["sft.code_weight"].default)
         terms = {"text_loss": TextLoss(), "stop_loss": StopLoss(), "code_loss": code_loss}
         outcome = learner.minimise(step, examples, terms)
+        if not kept:
+            outcome.metrics.update(dict.fromkeys(outcome.metrics))
         outcome.metrics["kept"] = len(kept) / len(rollouts)
+        self.idle_steps = 0 if kept else self.idle_steps + 1
+        if self.idle_steps == min(_PATIENCE, step.target):
+            outcome.warnings.append(_why_idle(rollouts, self.idle_steps))
         return with_rollouts(outcome, rollouts, kept)
 
     def forcing(self, learner: Learner, examples: Sequence[Example], step: Step) -> Forcing:
@@ -61,13 +69,23 @@ class SelfTraining(AnswerMethod):
         super().check(config, data, spec)
 
     def describe(self, config: Config, data: TrainingData, plan: Plan) -> Iterator[str]:
-        yield "Training on the rollouts that reach the gold answer by sound steps"
+        yield "Training on the rollouts whose answer is right and whose thoughts add up"
         yield from super().describe(config, data, plan)
 
 
-def _is_sound(rollout: Rollout) -> bool:
-    """Right, with every thought read in full, and any equations true and used."""
+def _is_kept(rollout: Rollout) -> bool:
+    """Right, with every thought read in full, and either no equation or a chain of true ones."""
     grade, said = rollout.reward.grade, rollout.generation
     is_read = bool(said.thoughts) and all(said.thoughts or ()) and not said.truncated_thoughts
     adds_up = not grade.n_equations or grade.true_equations == grade.coherence == 1
     return grade.accuracy == 1 and is_read and adds_up
+
+
+def _why_idle(rollouts: Sequence[Rollout], steps: int) -> str:
+    right = [rollout.generation for rollout in rollouts if rollout.reward.grade.accuracy]
+    cause = "their thoughts do not read as a chain of true steps"
+    if not right:
+        cause = "no answer is right; add easier problems"
+    elif any(said.truncated_thoughts for said in right):
+        cause = "explanations are cut off; raise prompt.max_explanation_tokens"
+    return f"Warning: no rollout was kept for {steps} steps, so nothing is learnt: {cause}."

@@ -17,6 +17,17 @@ class Draw(IntEnum):
     TOKEN = 2
 
 
+class Purpose(IntEnum):
+    """In the place of a sample's number, for a key that belongs to no rollout."""
+
+    DROPOUT = -1
+    HOST = -2
+    STAGE = -3
+    GAP = -4
+    TAIL = -5
+    TAIL_START = -6
+
+
 def noise_key(seed: int, step: int, place: int, sample: int) -> int:
     digest = hashlib.blake2b(f"{seed},{step},{place},{sample}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

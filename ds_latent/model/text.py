@@ -1,6 +1,8 @@
 """Text to tokens and back. Users' text never turns into special tokens."""
 
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -11,6 +13,11 @@ from ds_latent.model.settings import ModelSettings
 
 START_LATENT, END_LATENT, LATENT = "<|start-latent|>", "<|end-latent|>", "<|latent|>"
 LATENT_TOKENS = [START_LATENT, END_LATENT, LATENT]
+
+
+def shared_start(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens the two begin alike with."""
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 class LMSpec:

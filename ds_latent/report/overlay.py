@@ -12,9 +12,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ds_latent.config.loading import flat_settings
-from ds_latent.config.schema import SETTINGS
+from ds_latent.config.presets import PRESETS
+from ds_latent.config.schema import SETTINGS, UNUSED_SECTIONS
 from ds_latent.report.curves import MOST_POINTS, label, rounded
-from ds_latent.runs.run_folder import Line, RunFolder, read_lines
+from ds_latent.runs.run_folder import MANIFEST, Line, RunFolder, read_lines
 
 _EVALUATED = "accuracy", "follows_latents", "worked_steps", "n_thoughts"
 _TRAINED = "reward", "loss", "*_loss", "grad_norm", "perf/seconds"
@@ -55,6 +56,8 @@ def _read(folder: Path) -> _Run:
         for key, field in SETTINGS.items()
         if not key.startswith(_NO_EFFECT)
     }
+    unused = UNUSED_SECTIONS[json.loads((folder / MANIFEST).read_bytes())["command"]]
+    settings |= {k: "" for k in settings if k.partition(".")[0] in unused and k != "reward.matcher"}
     lines = read_lines(run.metrics), read_lines(run.evaluations)
     return _Run(folder, stored.get("run.seed"), settings, *lines)
 
@@ -66,7 +69,7 @@ def _shown(value: object) -> str:
 def _names(groups: list[list[_Run]]) -> list[str]:
     """Each group's method if that tells them apart, and otherwise its first folder."""
     methods = [runs[0].settings["sft.method"] for runs in groups]
-    if _shown(None) not in methods and len(set(methods)) == len(methods):
+    if set(methods) <= PRESETS.keys() and len(set(methods)) == len(methods):
         return methods
     folders = [run.folder.resolve() for runs in groups for run in runs]
     root = os.path.commonpath([folder.parent for folder in folders])

@@ -30,6 +30,7 @@ from ds_latent.model.io.weights import (
     new_policy,
     starting_lm,
 )
+from ds_latent.model.latents import GaussianHead
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
 from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
@@ -81,6 +82,10 @@ def starting_reasoner(
     torch.manual_seed(config.run.seed)
     is_trained = is_model_folder(folder := Path(model.path))
     policy = read_policy(folder, spec, replaced) if is_trained else new_policy(spec, model)
+    if isinstance(head := policy.latent_head, GaussianHead) and (
+        "latent" in replaced or not is_trained
+    ):
+        nn.init.constant_(head.log_var.bias, model.initial_log_variance)
     if spec.explainer and is_trained and (folder / EXPLAINER).is_dir():
         explainer = read_explainer(folder, policy.width)
     elif spec.explainer:

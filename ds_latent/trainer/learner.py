@@ -17,7 +17,7 @@ from ds_latent.distributed.world import World
 from ds_latent.distributed.zero import DTYPES, Engine
 from ds_latent.model.decoding import Request
 from ds_latent.model.generation import Generation
-from ds_latent.model.noise import noise_key
+from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.parts import Part, changing_buffers
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
@@ -106,7 +106,9 @@ class Learner:
 
         with step.watch.phase("update"):
             if dropout:
-                torch.manual_seed(noise_key(self.config.run.seed, step.number, world.rank, -1))
+                torch.manual_seed(
+                    noise_key(self.config.run.seed, step.number, world.rank, Purpose.DROPOUT)
+                )
             self.engine.module.train(dropout)
             for number, micro in enumerate(micros, 1):
                 progress.detail(f"micro-batch {number} of {len(micros)}")

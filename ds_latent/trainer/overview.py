@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ds_latent.config.loading import beyond_preset
 from ds_latent.data.training_data import Validation
 from ds_latent.model.io.weights import has_no_weights
 from ds_latent.trainer.inputs import Inputs
@@ -28,11 +29,12 @@ def overview(inputs: Inputs, start: Start, validation: Validation) -> Iterator[s
             f"this run or its starting model trains on them{instead}"
         )
     if inputs.command == "sft" and config.sft.method:
-        yield f"Method: {config.sft.method}"
+        changes = ", ".join(f"{key} {value}" for key, value in beyond_preset(config).items())
+        yield f"Method: {config.sft.method}" + f", but with {changes}" * bool(changes)
     if records := start.settings.parts:
         yield "Parts: " + ", ".join(f"{key} {record.name}" for key, record in records.items())
     for kind in start.replaced:
-        yield f"The {kind} is not the starting model's, of whose weights it keeps those that fit"
+        yield f"The starting model's {kind} is replaced; only its weights that fit are kept"
     yield from inputs.method.describe(config, inputs.data, plan)
     if target > plan.horizon:
         yield (

@@ -10,7 +10,7 @@ import numpy as np
 from ds_latent.common.errors import UserError
 from ds_latent.config.inheritance import OF_THE_MODEL, filled_in
 from ds_latent.config.presets import USUAL_PRESET
-from ds_latent.config.schema import Config, Precision
+from ds_latent.config.schema import Config, LatentConfig, Precision
 from ds_latent.data.seen import read_seen
 from ds_latent.data.training_data import Validation
 from ds_latent.model.io.folder import (
@@ -87,23 +87,16 @@ def find_start(
 def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, ModelSpec]:
     config, data, method = inputs.config, inputs.data, inputs.method
     source, is_trained = _source_spec(inputs), is_model_folder(Path(config.model.path))
-    spec, preset = source.configured(config), config.sft.method if inputs.command == "sft" else None
-    # A model that has never thought can learn to in any way.
-    for name in ("per_thought", "heads") if is_trained and source.settings.stage else ():
-        if (wanted := getattr(spec.settings, name)) != (trained := getattr(source.settings, name)):
-            raise UserError(
-                f"latent.{name} is {wanted}, but {config.model.path} was trained "
-                f"with {trained}. {f'Set it to {trained}' if preset else 'Leave the setting out'}."
-            )
-    last = source.settings.method
+    preset, last = config.sft.method if inputs.command == "sft" else None, source.settings.method
     if inputs.command == "sft" and not preset and last not in (None, USUAL_PRESET):
         raise UserError(
             f"{config.model.path} was trained with `--method {last}`. Name that method again, "
             "or another."
         )
+    spec = _configured(source, config, preset, has_thought=is_trained and source.settings.stage > 0)
     inputs.grader.require_choice(config.model.path, source.settings.matcher, "reward.matcher")
     inherited = {kind: r for kind, r in source.settings.parts.items() if kind in MODEL_KINDS}
-    if preset or not is_trained:
+    if preset not in (None, last) or not is_trained:
         inherited = {part.kind: part.record() for part in method.model_parts(config)}
     settings = replace(
         spec.settings,
@@ -125,6 +118,24 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
     start = Start(config, settings, plan, seen, replaced=replaced)
     _check(inputs, start, spec.at_stage(plan.stage(plan.horizon)))
     return start, spec
+
+
+def _configured(
+    source: ModelSpec, config: Config, preset: str | None, has_thought: bool
+) -> ModelSpec:
+    """A model that has never thought can learn to in any way, and a preset may change its heads."""
+    if preset and not has_thought:
+        usual = {name: getattr(ModelSettings(), name) for name in LatentConfig.model_fields}
+        source = replace(source, settings=replace(source.settings, **usual))
+    spec = source.configured(config)
+    for name in ("per_thought", *["heads"] * (not preset)) if has_thought else ():
+        if (wanted := getattr(spec.settings, name)) != (trained := getattr(source.settings, name)):
+            remedy = f"Set it to {trained}" if preset else "Leave the setting out"
+            raise UserError(
+                f"latent.{name} is {wanted}, but {config.model.path} was trained with {trained}. "
+                f"{remedy}."
+            )
+    return spec
 
 
 def _resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:

@@ -12,6 +12,7 @@ from support import preset_reference as slow
 from support.runs import (
     assert_first_step,
     assert_same_run,
+    flags,
     lines,
     metrics,
     rollouts,
@@ -160,7 +161,7 @@ def test_steps_that_overflow_their_places_get_a_warning(on_ranks, preset, tmp_pa
     # At a cap of 2, the last thought of a three-step problem has two steps and a line break.
     on_ranks(1, train, "sft", preset("packed-tokens", "run", {"latent.max_thoughts": cap}))
     log = (tmp_path / "run/train.log").read_text()
-    assert log.count("up to 15, than a thought's 8 places") == log.count("Warning") == (cap == 2)
+    assert log.count("up to 15, than their 8 places") == log.count("Warning") == (cap == 2)
 
 
 def test_earlier_stages_are_mixed_in_evenly():
@@ -182,6 +183,25 @@ def test_the_published_chain_from_text_to_coconut_to_sim_cot(on_ranks, preset, t
         on_ranks(1, train, "sft", unnamed | {"sft.method": "coconut"})
 
 
+def test_a_model_without_thoughts_takes_any_method_afresh(on_ranks, preset, tmp_path):
+    on_ranks(1, train, "sft", preset("no-cot", "none"))
+    start = {"model.path": str(tmp_path / "none/model"), "latent.max_thoughts": None}
+    reasoner = untrained(preset("atp-latent", "run", start))
+    assert (reasoner.spec.settings.max_thoughts, reasoner.spec.settings.heads) == (10, True)
+    assert reasoner.policy.latent_head.log_var.bias.eq(-4).all()
+
+
+def test_the_log_says_where_a_run_leaves_its_preset(cli, preset):
+    def first_lines(changes):
+        own = preset("coconut", "run", {"latent.max_thoughts": 3, "sft.first_stage": 0} | changes)
+        return cli("sft", "--dry-run", *flags(own))
+
+    assert "Method: coconut\n" in first_lines({})
+    said = first_lines({"sft.curriculum": False})
+    assert "coconut, but with sft.curriculum False\n" in said
+    assert "Curriculum: stage 3 from step 1\n" in said
+
+
 def test_a_fixed_count_gains_a_stop_head(on_ranks, preset, recipe, tmp_path):
     on_ranks(1, train, "sft", preset("codi", "codi"))
     gain = {"model.path": str(tmp_path / "codi/model")}
@@ -192,6 +212,8 @@ def test_a_fixed_count_gains_a_stop_head(on_ranks, preset, recipe, tmp_path):
     assert 32 < counts[3] < 64
     on_ranks(2, train, "sft", preset("codi", "sft", gain | {"train.steps": 30, "train.lr": 0.02}))
     assert lines(tmp_path / "sft/eval.jsonl")[-1]["n_thoughts"] < 3
+    further = preset("codi", "further", {"model.path": str(tmp_path / "sft/model")})
+    assert untrained(further).spec.stops_early
 
 
 def test_rl_without_an_explainer_resumes_without_its_start(on_ranks, preset, recipe, tmp_path):
@@ -210,6 +232,9 @@ def test_a_preset_by_flag_and_by_name_is_overridden_by_any_setting(cli, preset):
     settings = {k: v for k, v in preset("pccot").items() if k != "sft.method"}
     config = make_job("pccot", settings).config
     assert (config.latent.per_thought, config.latent.max_thoughts) == (1, 5)
+    heavier = {"parts.method": {"name": "ds_latent.parts:Codi", "weight": 20}}
+    options = make_job("pccot", settings | heavier).config.parts.method.options
+    assert options == {"embeddings": False, "weight": 20}
     with pytest.raises(UserError, match=r"a preset \(no-cot, cot"):
         make_job("cody", settings)
     words = [word for key, value in settings.items() for word in (f"--{key}", value)]

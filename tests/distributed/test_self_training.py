@@ -1,5 +1,7 @@
 """Stretching and self-training on real engines, against the slow reference."""
 
+import re
+
 import pytest
 import torch
 from support import preset_reference as slow
@@ -8,7 +10,10 @@ from support.runs import assert_first_step, assert_same_run, metrics, rollouts, 
 
 from ds_latent import LatentReasoner
 from ds_latent.common.errors import SharedError
+from ds_latent.data.problems import problems_from_rows
 from ds_latent.data.schedule import Schedule
+from ds_latent.methods.sft.examples import make_examples
+from ds_latent.methods.sft.stretching import stretch
 from ds_latent.model.noise import noise_key
 
 ROWS = tiny.arithmetic(12)
@@ -90,12 +95,31 @@ def test_without_a_sound_rollout_nothing_is_learnt(on_ranks, settings, model, tm
         tmp_path / "wrong.jsonl", [row | {"answer": "19-19"} for row in ROWS[:1]]
     )
     on_ranks(2, train, "rl", settings("run", {"data.train": str(wrong), "engine.zero_stage": 3}))
-    assert [(m["kept"], m["grad_norm"]) for m in metrics(tmp_path / "run")] == [(0, None)] * 2
+    found = [(m["kept"], m["loss"], m["grad_norm"]) for m in metrics(tmp_path / "run")]
+    assert found == [(0, None, None)] * 2
+    assert "nothing is learnt: no answer is right" in (tmp_path / "run/train.log").read_text()
     before, after = map(LatentReasoner.from_pretrained, (model, tmp_path / "run/model"))
     torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
 
 
-def test_other_latents_are_refused(on_ranks, recipe, settings, models):
+@pytest.mark.parametrize(
+    "template", ["{question}\n", "<|end|>{question}<|end|>\n<|end|>", "{question}"]
+)
+def test_a_tail_goes_straight_after_the_question(sft, template):
+    spec = untrained([sft, {"prompt.template": template}]).spec
+    examples = make_examples(problems_from_rows(ROWS), spec, 0, 1)
+    tailed = [example for example in stretch(examples, spec, 0, 1) if example.goes_on]
+    assert tailed
+    for example in tailed:
+        asked = re.escape(example.problem.question) + r"[-+\d]+"
+        pattern = re.escape(template + "<|start-latent|>").replace(r"\{question\}", asked)
+        assert re.fullmatch(pattern, spec.policy.tokenizer.decode(example.trajectory.prompt))
+
+
+def test_other_latents_are_refused(on_ranks, recipe, settings, models, bases):
+    plain = {"model.path": str(bases["llama"]), "parts.latent": "ds_latent.parts:SoftTokens"}
+    with pytest.raises(SharedError, match="no trained explainer"):
+        on_ranks(1, train, "rl", settings("plain", plain))
     with pytest.raises(SharedError, match="self-training needs soft tokens"):
         on_ranks(1, train, "rl", settings("run", {"model.path": str(models["llama"])}))
     with pytest.raises(SharedError, match=r"sft\.stretch needs soft tokens"):

@@ -18,6 +18,8 @@ from comparison.display import MEASURES, Line, spread
 from comparison.tasks import Settings
 from ds_latent.common.environment import library_defaults
 from ds_latent.common.errors import EXIT_INTERRUPTED, UserError
+from ds_latent.config.loading import flat_settings
+from ds_latent.config.presets import PRESETS
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,9 @@ class Runner:
     workers: Executor
 
     def trial(self, task: str, command: str, settings: Settings, is_scored: bool = True) -> Trial:
+        in_full = flat_settings(PRESETS.get(settings.get("sft.method"))) | settings
         # Named by its settings, so that studies share runs and an edited one reuses none wrongly.
-        recipe = json.dumps(settings, sort_keys=True).replace(str(self.out), "")
+        recipe = json.dumps(in_full, sort_keys=True).replace(str(self.out), "")
         name = f"{command}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
         return Trial(command, settings, self.out / task / name, is_scored)
 

@@ -12,6 +12,7 @@ def stage_range(sft: SftConfig, usual_first: int, cap: int) -> tuple[int, int]:
     """The first stage and the last."""
     last = cap if sft.last_stage is None else sft.last_stage
     first = min(usual_first, last) if sft.first_stage is None else sft.first_stage
+    first = first if sft.curriculum else last
     if max(first, last) > cap:
         name = "first" if first > cap else "last"
         raise UserError(f"sft.{name}_stage exceeds latent.max_thoughts, {cap}")

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from ds_latent.data.outputs import text_after_thoughts
 from ds_latent.data.problems import Problem
 from ds_latent.methods.sft.transplant import Hosts
-from ds_latent.model.noise import noise_key
+from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.trajectory import Trajectory
 from ds_latent.trainer.terms import Example
@@ -30,7 +30,7 @@ def divide_steps(problem: Problem, spec: ModelSpec, stage: int) -> Division:
 
 def mixed_stages(stage: int, mixing: float, seed: int, step: int, count: int) -> list[int]:
     """For each place in a batch: `stage`, or with the chance `mixing` an earlier one."""
-    draws = (noise_key(seed, step, place, -3) / 2**64 + 0.5 for place in range(count))
+    draws = (noise_key(seed, step, place, Purpose.STAGE) / 2**64 + 0.5 for place in range(count))
     return [int(draw / mixing * stage) if draw < mixing else stage for draw in draws]
 
 

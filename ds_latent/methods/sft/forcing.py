@@ -1,6 +1,5 @@
 """Forced codes: feed each worked step's code in one pass, and learn to predict the next one."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -58,9 +57,10 @@ def crowding(examples: Sequence[Example], spec: ModelSpec) -> Iterator[str]:
         room = head.places * spec.settings.per_thought
         if long := [len(tokens) - 1 for tokens in steps if len(tokens) - 1 > room]:
             yield (
-                f"Warning: {len(long)} of this batch's {len(steps)} steps have more tokens, up to "
-                f"{max(long)}, than a thought's {room} places, and lose some of their order. "
-                f"`latent.per_thought: {math.ceil(max(long) / head.places)}` would hold them."
+                f"Warning: {len(long)} of {len(steps)} thoughts stand for more tokens, up to "
+                f"{max(long)}, than their {room} places, and lose some of their order. "
+                "Raise latent.per_thought; or latent.max_thoughts, if the last thought has to "
+                "stand for several steps."
             )
 
 

@@ -101,8 +101,7 @@ class Sft(Method):
     ) -> tuple[Plan, Mapping[str, Any]]:
         cap = spec.settings.max_thoughts
         # Codes need no curriculum.
-        is_gradual = config.sft.curriculum and not config.sft.forced_share
-        usual_first = (1 if stage is None else stage) if is_gradual else cap
+        usual_first = cap if config.sft.forced_share else 1 if stage is None else stage
         first, last = stage_range(config.sft, usual_first, cap)
         longest = max(len(problem.steps or ()) for problem in data.train)
         plan = plan_curriculum(config.sft, order, order.target(config.train), first, last, longest)
@@ -143,6 +142,8 @@ class Sft(Method):
         if forced := _last_forced_step(config.sft, plan.horizon):
             span = f"up to step {forced}, then the latent loop"
             yield f"Forced codes {span if forced < plan.horizon else 'throughout'}"
+        if config.sft.stretch:
+            yield "Problems are stretched, with a gap before their thoughts and some with a tail"
         if stepless := sum(problem.steps == () for problem in data.train):
             yield f"{stepless} problems have no steps, and teach the model to answer at once"
 
@@ -156,6 +157,7 @@ class Sft(Method):
             if text := spec.explainer:
                 yield from (f"            {text.decode(step)!r}" for step in example.explanations)
             yield f"  text      {END_LATENT + spec.policy.tokenizer.decode(trajectory.tokens)!r}"
+            yield from crowding([example], spec)
         if config.sft.transplant:
             yield "An answer that follows thoughts alone is scored behind another question"
 

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ds_latent.common.errors import UserError
-from ds_latent.config.schema import QUESTION
-from ds_latent.model.noise import noise_key
+from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.soft_tokens import SoftTokens
 from ds_latent.model.spec import ModelSpec
+from ds_latent.model.text import shared_start
 from ds_latent.trainer.terms import Example
 
 _WIDEST_GAP = 12
+_DRAWS = Purpose.GAP, Purpose.TAIL, Purpose.TAIL_START
 
 
 def require_stretchable(spec: ModelSpec, setting: str) -> None:
@@ -30,16 +31,16 @@ def require_stretchable(spec: ModelSpec, setting: str) -> None:
 
 def stretch(examples: Sequence[Example], spec: ModelSpec, seed: int, step: int) -> list[Example]:
     """An example that would no longer fit the model stays as it is."""
-    texts = [spec.settings.template.partition(QUESTION)[2], *(e.problem.question for e in examples)]
-    closing, *questions = spec.policy.encode_targets(texts)
+    questions = spec.policy.encode_targets([example.problem.question for example in examples])
+    # What follows the question is what two prompts end alike in.
+    closing = shared_start(*(prompt[::-1] for prompt in spec.prompts(["1", "2"])))
     stretched = []
     for place, example in enumerate(examples):
-        gap, coin, cut = (noise_key(seed, step, place, sample) for sample in (-4, -5, -6))
+        gap, coin, cut = (noise_key(seed, step, place, sample) for sample in _DRAWS)
         own = replace(example.trajectory, gap=gap % (_WIDEST_GAP + 1))
         other = questions[place - 1][:-1]
         if goes_on := bool(coin % 2 and own.n_thoughts and other):
-            # The EOS in `closing` counts for the marker that ends a prompt.
-            end, tail = len(own.prompt) - len(closing), other[cut % len(other) :]
+            end, tail = len(own.prompt) - closing, other[cut % len(other) :]
             own = replace(own, prompt=own.prompt[:end] + tail + own.prompt[end:])
         load, context = own.load(spec.settings.per_thought), spec.policy.context
         fits = not context or load.prompt + own.gap + load.own + len(example.aside) <= context

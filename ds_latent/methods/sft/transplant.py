@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ds_latent.data.problems import Problem
-from ds_latent.model.noise import noise_key
+from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.trajectory import Trajectory
 from ds_latent.trainer.terms import Batch, Example, LossTerm
@@ -26,7 +26,7 @@ class Hosts:
         self, problems: Sequence[Problem], spec: ModelSpec, seed: int, step: int, count: int
     ) -> None:
         """The hosts of `count` places are drawn from `problems`."""
-        keys = (noise_key(seed, step, place, -2) for place in range(0, count, _GUESTS))
+        keys = (noise_key(seed, step, place, Purpose.HOST) for place in range(0, count, _GUESTS))
         self._prompts = spec.prompts([problems[key % len(problems)].question for key in keys])
         self._context, self._per_thought = spec.policy.context, spec.settings.per_thought
 

@@ -26,7 +26,6 @@ from ds_latent.model.architecture import keep_layers, text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.linear import keep_logits_in_fp32, tune_linear_layers
-from ds_latent.model.latents import GaussianHead
 from ds_latent.model.policy import Policy
 from ds_latent.model.spec import ModelSpec, loading
 from ds_latent.model.text import LATENT_TOKENS, LMSpec
@@ -161,10 +160,7 @@ def new_policy(spec: ModelSpec, model: ModelConfig) -> Policy:
         pieces = lm_spec.tokenizer.encode(like, add_special_tokens=False)
         for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
             table[lm_spec.token_id(token)] = (table[pieces] if pieces else table).mean(0)
-    policy = Policy(lm, spec)
-    if isinstance(policy.latent_head, GaussianHead):
-        policy.latent_head.log_var.bias.fill_(model.initial_log_variance)
-    return policy.eval()
+    return Policy(lm, spec).eval()
 
 
 def load_heads(network: nn.Module, folder: Path, replaced: tuple[str, ...] = ()) -> None:
