@@ -1,4 +1,4 @@
-# Self-training on longer problems than were ever worked. longer-sft.yaml has the commands.
+# Answers alone, for longer problems than were ever worked. longer-sft.yaml has the commands.
 model:
   path: runs/longer-sft/model
 data:
@@ -7,14 +7,14 @@ data:
 run:
   dir: runs/longer-rl
 train:
-  steps: 700
+  steps: 150
   batch_size: 64
-  lr: 5.0e-4
+  lr: 5.0e-5
   lr_schedule: cosine
   warmup_steps: 20
 rl:
-  objective: self-training
+  objective: likelihood
 eval:
-  every: 100
+  every: 50
 engine:
   precision: fp32

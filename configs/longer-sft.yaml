@@ -1,4 +1,4 @@
-# Worked steps for at most three operations; longer-rl.yaml then learns up to six from answers.
+# Worked steps for at most three operations; longer-rl.yaml then has answers for up to six.
 #
 #   ds-latent task arithmetic task --length 6 --worked-length 3 --worked 4000 --layers 3
 #   ds-latent sft --config configs/longer-sft.yaml

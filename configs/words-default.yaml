@@ -5,18 +5,18 @@
 #     --data.train task/sft.jsonl --data.val task/val.jsonl --run.dir runs/words
 model:
   path: distilbert/distilgpt2
-  explainer_layers: 1
 latent:
   max_thoughts: 4
 prompt:
   max_answer_tokens: 4
-  max_explanation_tokens: 10
 train:
-  steps: 750
+  steps: 1100
   batch_size: 16
   lr: 3.0e-4
   warmup_steps: 20
 sft:
   method: packed-tokens
+  stretch: true
+  explainer_weight: 0  # An explainer of one layer makes a step half as long again.
 eval:
-  every: 125
+  every: 275

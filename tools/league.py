@@ -54,7 +54,12 @@ ARENAS = {
         1800,
         (1e-4, 3e-4),
         1,
-        {"model.path": "distilbert/distilgpt2", "train.batch_size": 16, "engine.precision": "auto"},
+        {
+            "model.path": "distilbert/distilgpt2",
+            "train.batch_size": 16,
+            "engine.precision": "auto",
+            "sft.stretch": True,
+        },
     ),
 }
 

@@ -44,7 +44,8 @@ class Codi(Sft):
 
     def examples(self, learner: Learner, step: Step) -> list[Example]:
         students, examples = super().examples(learner, step), []
-        for student, aside in zip(students, _teachers(step.problems, learner.spec), strict=True):
+        teachers = _teachers([student.problem for student in students], learner.spec)
+        for student, aside in zip(students, teachers, strict=True):
             # Spare thoughts have nothing to explain.
             pairs = zip(student.thoughts, student.explanations, strict=False)
             explanations = [tokens if text else [] for text, tokens in pairs]

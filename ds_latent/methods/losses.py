@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ds_latent.model.kernels.indices import integers, spans, take
+from ds_latent.model.kernels.indices import integers, take
 from ds_latent.trainer.terms import Batch, Example, LossTerm
 
 
@@ -37,13 +37,8 @@ class StopLoss(LossTerm):
 
     unit = "decision"
 
-    def count(self, example: Example) -> int:
-        return example.count("thought" if example.goes_on else "decision")
-
     def forward(self, batch: Batch) -> Tensor:
-        owner, number = spans(integers(example.count("decision") for example in batch.examples))
-        is_taught = number < integers(map(self.count, batch.examples))[owner]
-        return -take(batch.replay.stop_log_probs, is_taught)
+        return -batch.replay.stop_log_probs
 
 
 class PriorLoss(LossTerm):

@@ -35,8 +35,6 @@ class Share(NamedTuple):
     thought: int | None
     """The number of its thought, from 0. None for the latent that triggers the stop."""
     eos: int
-    is_open: bool = False
-    """More tokens follow, which are not known. Only `SoftTokens` gets such a share."""
 
 
 class CodedLatent(Latent):

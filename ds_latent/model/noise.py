@@ -23,9 +23,7 @@ class Purpose(IntEnum):
     DROPOUT = -1
     HOST = -2
     STAGE = -3
-    GAP = -4
-    TAIL = -5
-    TAIL_START = -6
+    SKIPS = -4
 
 
 def noise_key(seed: int, step: int, place: int, sample: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -157,10 +158,12 @@ class _Batch:
         self.keys = integers(trajectory.noise_key for trajectory in trajectories)
 
         self.prompt_ids, prompt_lengths = pack([trajectory.prompt for trajectory in firsts])
-        ends, gaps = prompt_lengths.cumsum(0) - 1, integers(trajectory.gap for trajectory in firsts)
-        self.prompt_places = trunks(prompt_lengths)
-        self.prompt_places.position[ends] += gaps
-        self.prompt_length, self.prompt_end = (prompt_lengths + gaps)[self.tree], ends[self.tree]
+        ends, self.prompt_places = prompt_lengths.cumsum(0) - 1, trunks(prompt_lengths)
+        if any(trajectory.skips for trajectory in firsts):
+            skipped = [[*accumulate(t.skips)] or [0] * len(t.prompt) for t in firsts]
+            self.prompt_places.position.add_(pack(skipped)[0])
+        self.prompt_end = ends[self.tree]
+        self.prompt_length = self.prompt_places.position[self.prompt_end] + 1
 
         n_latents = [trajectory.n_thoughts * limits.per_thought for trajectory in trajectories]
         self.depth, self.n_latents = max(n_latents, default=0), integers(n_latents)

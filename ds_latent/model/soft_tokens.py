@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ds_latent.common.errors import UserError
 from ds_latent.model.codes import CodedLatent, Share, deal
-from ds_latent.model.kernels.indices import integers, pack, send
+from ds_latent.model.kernels.indices import pack, send
 from ds_latent.model.latents import Point
 from ds_latent.model.parts import Distribution
 from ds_latent.model.policy import embed, logits_of
@@ -124,6 +124,4 @@ class SoftTokens(CodedLatent):
             )
         tokens, lengths = pack(hands)
         slots = torch.repeat_interleave(lengths)
-        known = (n < len(s.tokens) or not s.is_open for s in shares for n in range(self.places))
-        weights = (integers(known) / lengths)[slots]
-        return send(tokens, device), send(slots, device), send(weights, device)
+        return send(tokens, device), send(slots, device), send(1 / lengths[slots], device)

@@ -1,5 +1,6 @@
 """What happens after a prompt, as records and as tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -20,8 +21,8 @@ class Trajectory:
     n_thoughts: int
     tokens: list[int]
     noise_key: int
-    gap: int = 0
-    """Positions skipped before the prompt's last token. The same throughout a group."""
+    skips: Sequence[int] = ()
+    """The positions skipped before each token of the prompt, if any. The same in a group."""
 
     def load(self, per_thought: int) -> Load:
         return Load(self.group, len(self.prompt), self.n_thoughts * per_thought + len(self.tokens))

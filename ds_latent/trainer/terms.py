@@ -43,8 +43,6 @@ class Example:
     aside: Sequence[int] = ()
     """A text to score in the same pass, straight after the prompt and with no thoughts. Its first
     token is only fed."""
-    goes_on: bool = False
-    """Its question asks for more thoughts than it has, so its stop is not to be taught."""
 
     def count(self, unit: Unit) -> int:
         trajectory = self.trajectory

@@ -122,6 +122,39 @@ def test_it_resumes_under_lora_and_goes_on(on_ranks, preset, recipe, tmp_path, m
         assert metrics(tmp_path / "rl")[0]["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("transplant", [False, True])
+def test_stretching_equals_the_reference_and_resumes(on_ranks, preset, tmp_path, transplant):
+    changes = {"sft.stretch": True, "sft.transplant": transplant, "latent.max_thoughts": 4}
+    rows = list(FIRST)
+    for place, (first, own) in zip(
+        (1, 3, 5), zip(FIRST[::2], FIRST[1::2], strict=True), strict=True
+    ):
+        if first["steps"] and own["steps"] and len(steps := first["steps"] + own["steps"]) <= 4:
+            rows[place] = own | {
+                "question": f"{first['question']} {own['question']}",
+                "steps": steps,
+            }
+    assert 0 < sum(row not in FIRST for row in rows) < 3
+    reasoner = untrained(preset("packed-tokens", "run", changes))
+    terms = slow.soft_tokens(reasoner, rows, 4, 2, HOSTS * transplant, stretch=True)
+    for number, (ranks, engine) in enumerate(LAYOUTS):
+        on_ranks(ranks, train, "sft", preset("packed-tokens", str(number), changes | engine))
+        assert_first_step(tmp_path / str(number), terms, WEIGHTS, reasoner.parameters())
+    assert (
+        on_ranks(2, train, "sft", preset("packed-tokens", "run", changes | engine), 1) == [75] * 2
+    )
+    on_ranks(2, train, "sft", preset("packed-tokens", "run", changes | engine))
+    assert_same_run(tmp_path / "run", tmp_path / str(number))
+
+
+def test_stretching_stays_within_the_context(on_ranks, preset, tmp_path):
+    # Its positions are a table, which has just room for the longest problem.
+    short = tiny.write_lm(tmp_path / "short", "gpt2", max_position_embeddings=38)
+    changes = {"model.path": str(short), "sft.stretch": True, "latent.max_thoughts": 6}
+    changes |= {"sft.first_stage": 0, "sft.last_stage": 0, "train.steps": 8}
+    assert on_ranks(1, train, "sft", preset("codi", "run", changes)) == [0]
+
+
 def test_pccot_with_enough_iterations_is_the_sequential_loop(on_ranks, preset, tmp_path):
     loops = {
         "enough": {"name": "ds_latent.parts:Jacobi", "iterations": 5},

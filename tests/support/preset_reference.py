@@ -4,6 +4,8 @@ Forced codes are in latent_reference.py, and ATP-Latent in reference.py.
 """
 
 import math
+import random
+from contextlib import nullcontext
 
 import torch
 from torch.nn.functional import cross_entropy, smooth_l1_loss
@@ -102,19 +104,6 @@ def superposed(policy, mixtures):
     return sum(write(one) for write, one in zip(writers, mixtures, strict=True))
 
 
-def stretched(reasoner, rows, place):
-    """The prompt's tokens, the positions skipped before the last of them, and if it has a tail."""
-    encode = reasoner.spec.policy.tokenizer.encode
-    gap, coin, cut = (noise_key(0, 1, place, sample) for sample in (-4, -5, -6))
-    other = encode(rows[place - 1]["question"])
-    tail = other[cut % len(other) :] if coin % 2 and rows[place]["steps"] else []
-    return (
-        encode(rows[place]["question"]) + tail + encode("\n<|start-latent|>"),
-        gap % 13,
-        bool(tail),
-    )
-
-
 def soft_tokens(reasoner, rows, cap, per_thought, hosts=None, stretch=False):
     policy, tokenizer = reasoner.policy, reasoner.spec.policy.tokenizer
     places = policy.latent_head.places
@@ -123,29 +112,21 @@ def soft_tokens(reasoner, rows, cap, per_thought, hosts=None, stretch=False):
     for number, row in enumerate(rows):
         steps = [step for step in thoughts_of(row["steps"], cap) if step]
         shares = [own for step in steps for own in split(tokenizer.encode(step), per_thought)]
-        prompt, gap, goes_on, fed = prompt_of(reasoner, row["question"]), 0, False, []
-        if stretch:
-            tokens, gap, goes_on = stretched(reasoner, rows, number)
-            prompt = embed(policy.lm, tokens)
-        with skipping(policy.lm, len(prompt) - 1, gap):
+        prompt, fed, text = prompt_of(reasoner, row["question"]), [], text_of([], row["answer"])
+        with skipping(policy.lm, len(prompt), number) if stretch else nullcontext():
             for slot, share in enumerate(shares + [[]] * (len(steps) < cap)):
-                stops, logits = slot == len(shares), place_logits(policy, prompt + fed)
-                if stops and goes_on:
-                    opening = torch.tensor(tokenizer.encode(steps[-1])[0])
-                    terms["code_loss"].append(cross_entropy(logits[0], opening) / places)
-                    continue
                 hands = split(share + [tokenizer.eos_token_id] * (places - len(share)), places)
                 losses = [
-                    sum(cross_entropy(own, torch.tensor(token)) for token in hand) / len(hand)
-                    for own, hand in zip(logits, hands, strict=True)
+                    sum(cross_entropy(logits, torch.tensor(token)) for token in hand) / len(hand)
+                    for logits, hand in zip(place_logits(policy, prompt + fed), hands, strict=True)
                 ]
                 terms["code_loss"].append(sum(losses) / places)
                 code = superposed(policy, [sum(embed(policy.lm, h)) / len(h) for h in hands])
+                stops = slot == len(shares)
                 if slot % per_thought == 0:
                     label = torch.tensor(int(stops))
                     terms["stop_loss"].append(cross_entropy(policy.stop_head.fc(code), label))
                 fed += [code] * (not stops)
-            text = text_of([], row["answer"])
             if not (hosts and steps):
                 terms["text_loss"] += answer_losses(reasoner, prompt + fed, text)
         if hosts and steps:
@@ -157,13 +138,17 @@ def soft_tokens(reasoner, rows, cap, per_thought, hosts=None, stretch=False):
     return means({name: found for name, found in terms.items() if found})
 
 
-def skipping(lm, start, gap):
-    """A context in which the model's positions from `start` on are later by `gap`."""
+def skipping(lm, length, place):
+    """A context in which a prompt of this length skips the positions that step 1 draws for it."""
+    draw = random.Random(noise_key(0, 1, place, -4)).random
+    rate = 0.8 * draw()
+    skips = [draw() < rate for _ in range(length - 1)] + [int(13 * draw())]
 
     def shift(_, arguments, keywords):
         positions = keywords["position_ids"]
-        # Without a mask, transformers would take the jump for the start of another text.
-        mask = {"attention_mask": torch.ones_like(positions)}
-        return arguments, keywords | mask | {"position_ids": positions + gap * (positions >= start)}
+        later = torch.tensor([sum(skips[: n + 1]) for n in positions[0]])
+        # Without a mask, transformers would take a jump for the start of another text.
+        mask = torch.ones_like(positions)
+        return arguments, keywords | {"position_ids": positions + later, "attention_mask": mask}
 
     return lm.register_forward_pre_hook(shift, with_kwargs=True)

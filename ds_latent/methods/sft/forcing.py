@@ -41,11 +41,7 @@ def shares_of(examples: Sequence[Example], spec: ModelSpec) -> list[Share]:
             shares += [
                 Share(own, number, eos) for own in deal(targets[text][:-1], limits.per_thought)
             ]
-        if (count := len(example.thoughts)) < limits.thought_limit and example.goes_on:
-            # All that is known of the next step is that it begins like a step.
-            shares.append(Share(targets[example.thoughts[-1]][:1], count, eos, is_open=True))
-        elif count < limits.thought_limit:
-            shares.append(Share([], None, eos))
+        shares += [Share([], None, eos)] * (len(example.thoughts) < limits.thought_limit)
     return shares
 
 

@@ -20,7 +20,7 @@ from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLos
 from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
 from ds_latent.methods.sft.examples import divide_steps, make_examples
 from ds_latent.methods.sft.forcing import CodeLoss, crowding, force_codes, require_codes
-from ds_latent.methods.sft.stretching import require_stretchable, stretch
+from ds_latent.methods.sft.stretching import join_problems, skip_positions
 from ds_latent.methods.sft.transplant import Hosts, TransplantLoss
 from ds_latent.methods.spelling import check_mark, check_worked
 from ds_latent.model.codes import CodedLatent, CodeHead
@@ -62,8 +62,9 @@ class Sft(Method):
         spec, sft, seed, hosts = learner.spec, learner.config.sft, learner.config.run.seed, None
         if sft.transplant:
             hosts = Hosts(self.problems, spec, seed, step.number, len(step.problems))
-        examples = make_examples(step.problems, spec, seed, step.number, hosts, sft.stage_mixing)
-        return stretch(examples, spec, seed, step.number) if sft.stretch else examples
+        problems = join_problems(step.problems, spec) if sft.stretch else step.problems
+        examples = make_examples(problems, spec, seed, step.number, hosts, sft.stage_mixing)
+        return [skip_positions(e, spec, seed, step.number) if sft.stretch else e for e in examples]
 
     def terms(self, learner: Learner) -> dict[str, LossTerm | None]:
         """By their keys in the metrics. None for one that this model lacks."""
@@ -110,8 +111,6 @@ class Sft(Method):
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
         if config.sft.forced_share:
             require_codes(spec)
-        if config.sft.stretch:
-            require_stretchable(spec, "sft.stretch")
         check_mark(spec)
         check_worked(data, spec, self._teaches_steps(spec))
         text, room = spec.explainer, explanation_room(spec)
@@ -143,7 +142,7 @@ class Sft(Method):
             span = f"up to step {forced}, then the latent loop"
             yield f"Forced codes {span if forced < plan.horizon else 'throughout'}"
         if config.sft.stretch:
-            yield "Problems are stretched, with a gap before their thoughts and some with a tail"
+            yield "Problems are stretched, by joining some and by skipping positions"
         if stepless := sum(problem.steps == () for problem in data.train):
             yield f"{stepless} problems have no steps, and teach the model to answer at once"
 

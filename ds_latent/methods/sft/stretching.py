@@ -1,48 +1,55 @@
-"""Stretching: make short problems look like the beginnings of longer ones.
+"""Stretching: make the worked problems stand for longer and wordier ones.
 
-From short problems alone, a model learns to find a step's numbers by their distance from the
-question's end or from the thought, and neither holds in a longer problem. So a random gap goes
-between question and thoughts, and half of the questions get the tail of another. Only the place
-counted from the question's start is then left to go by. A question with a tail also teaches the
-model to begin another thought where text is left over.
+Otherwise a model learns to find a step's numbers, and when to stop, by positions and distances,
+and neither holds in a longer question. So problems are joined in pairs, and prompts skip positions.
 """
 
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ds_latent.common.errors import UserError
+from ds_latent.data.outputs import worked
+from ds_latent.data.problems import Problem
 from ds_latent.model.noise import Purpose, noise_key
-from ds_latent.model.soft_tokens import SoftTokens
 from ds_latent.model.spec import ModelSpec
-from ds_latent.model.text import shared_start
 from ds_latent.trainer.terms import Example
 
+_MOST_SKIPPED = 0.8
+"""Of a prompt's length."""
 _WIDEST_GAP = 12
-_DRAWS = Purpose.GAP, Purpose.TAIL, Purpose.TAIL_START
+"""Before its last token, which starts the thinking."""
 
 
-def require_stretchable(spec: ModelSpec, setting: str) -> None:
-    if not isinstance(spec.latent, SoftTokens) or not spec.stops_early or "loop" in spec.parts:
-        raise UserError(
-            f"{setting} needs soft tokens, a stop head and no other loop, as "
-            "`sft --method packed-tokens` gives them"
-        )
+def join_problems(problems: Sequence[Problem], spec: ModelSpec) -> list[Problem]:
+    """Every second problem gets the one before it in front, with its steps. It stays as it is if
+    the two have more steps than the model has thoughts, or do not fit its context."""
+    joined = list(problems)
+    for place in range(1, len(problems), 2):
+        first, own = problems[place - 1], problems[place]
+        if not (first.steps and own.steps):
+            continue
+        steps = (*first.steps, *own.steps)
+        both = replace(own, question=f"{first.question} {own.question}", steps=steps)
+        if len(steps) <= spec.settings.max_thoughts and _fits(both, spec):
+            joined[place] = both
+    return joined
 
 
-def stretch(examples: Sequence[Example], spec: ModelSpec, seed: int, step: int) -> list[Example]:
-    """An example that would no longer fit the model stays as it is."""
-    questions = spec.policy.encode_targets([example.problem.question for example in examples])
-    # What follows the question is what two prompts end alike in.
-    closing = shared_start(*(prompt[::-1] for prompt in spec.prompts(["1", "2"])))
-    stretched = []
-    for place, example in enumerate(examples):
-        gap, coin, cut = (noise_key(seed, step, place, sample) for sample in _DRAWS)
-        own = replace(example.trajectory, gap=gap % (_WIDEST_GAP + 1))
-        other = questions[place - 1][:-1]
-        if goes_on := bool(coin % 2 and own.n_thoughts and other):
-            end, tail = len(own.prompt) - closing, other[cut % len(other) :]
-            own = replace(own, prompt=own.prompt[:end] + tail + own.prompt[end:])
-        load, context = own.load(spec.settings.per_thought), spec.policy.context
-        fits = not context or load.prompt + own.gap + load.own + len(example.aside) <= context
-        stretched.append(replace(example, trajectory=own, goes_on=goes_on) if fits else example)
-    return stretched
+def skip_positions(example: Example, spec: ModelSpec, seed: int, step: int) -> Example:
+    """It stays as it is if it would no longer fit the model's context."""
+    own = example.trajectory
+    draw = random.Random(noise_key(seed, step, own.group, Purpose.SKIPS)).random
+    rate = _MOST_SKIPPED * draw()
+    skips = [*(int(draw() < rate) for _ in own.prompt[1:]), int(draw() * (_WIDEST_GAP + 1))]
+    if not _fits(example.problem, spec, sum(skips)):
+        return example
+    return replace(example, trajectory=replace(own, skips=skips))
+
+
+def _fits(problem: Problem, spec: ModelSpec, skipped: int = 0) -> bool:
+    (prompt,), (text,) = (
+        spec.prompts([problem.question]),
+        spec.policy.encode_targets([worked(problem)]),
+    )
+    length = len(prompt) + skipped + spec.limits.max_latents + len(text)
+    return not spec.policy.context or length <= spec.policy.context
