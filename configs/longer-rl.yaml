@@ -2,19 +2,19 @@
 model:
   path: runs/longer-sft/model
 data:
-  train: task/rl.jsonl
+  train: [task/rl.jsonl, task/sft.jsonl]
   val: task/val.jsonl
 run:
   dir: runs/longer-rl
 train:
-  steps: 150
+  steps: 400
   batch_size: 64
-  lr: 5.0e-5
+  lr: 3.0e-4
   lr_schedule: cosine
   warmup_steps: 20
 rl:
-  objective: likelihood
+  objective: self-training
 eval:
-  every: 50
+  every: 100
 engine:
   precision: fp32

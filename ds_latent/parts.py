@@ -7,6 +7,7 @@ from ds_latent.methods.codi import Codi
 from ds_latent.methods.grpo.method import Grpo
 from ds_latent.methods.likelihood.method import Likelihood
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
+from ds_latent.methods.self_training import SelfTraining
 from ds_latent.methods.sft.method import Sft
 from ds_latent.model.codes import CodedLatent, CodeHead, Share
 from ds_latent.model.decoding import Request
@@ -56,6 +57,7 @@ __all__ = [
     "Problem",
     "ProjectionHead",
     "Request",
+    "SelfTraining",
     "Sft",
     "Share",
     "SoftTokens",

@@ -173,9 +173,10 @@ def _inputs(job: Job, data: TrainingData) -> "Inputs":
     with progress.working(_LOADING):
         from ds_latent.methods.grpo.method import Grpo
         from ds_latent.methods.likelihood.method import Likelihood
+        from ds_latent.methods.self_training import SelfTraining
         from ds_latent.methods.sft.method import Sft
         from ds_latent.trainer.inputs import make_inputs
 
-    objectives = {"grpo": Grpo, "likelihood": Likelihood}
+    objectives = {"grpo": Grpo, "likelihood": Likelihood, "self-training": SelfTraining}
     usual = Sft if job.command == "sft" else objectives[job.config.rl.objective]
     return make_inputs(job.command, job.config, data, usual())

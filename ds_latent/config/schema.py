@@ -295,9 +295,9 @@ class SftConfig(Section):
 
 
 class RlConfig(Section):
-    objective: Literal["grpo", "likelihood"] = "grpo"
-    """grpo learns from any reward. likelihood raises that of the gold answer, with one rollout
-    a problem."""
+    objective: Literal["grpo", "likelihood", "self-training"] = "grpo"
+    """grpo learns from any reward. likelihood raises that of the gold answer, and self-training
+    forces the codes of the thoughts that reached it; both take one rollout a problem."""
     anchor_weight: NonNegative | None = None
     """The weight of the loss that holds each thought to the explainer's reading of it.
     Default: 1 under likelihood if the model has an explainer, and otherwise 0."""
@@ -310,7 +310,8 @@ class RlConfig(Section):
     latent_gradient: LatentGradient = "pathwise"
     """How the latents get their gradient: pathwise, score, none or mixed."""
     head_lr_factor: NonNegative | None = None
-    """The heads learn at this multiple of train.lr. Default: a resumed run's own, or 0.1."""
+    """The heads learn at this multiple of train.lr. Default: a resumed run's own, or 0.1;
+    1 in self-training."""
     temperature: Positive = 1.0
     """The sampling temperature of stop decisions and answer tokens."""
     clip: Positive = 0.2

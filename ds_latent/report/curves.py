@@ -37,7 +37,7 @@ class _Chart(NamedTuple):
 
 
 _CHARTS = [
-    _Chart("Accuracy", ["accuracy"], ["accuracy", "follows_latents"]),
+    _Chart("Accuracy", ["accuracy", "kept"], ["accuracy", "follows_latents"]),
     _Chart("Reward", ["reward"]),
     _Chart("Loss", ["loss", "*_loss", "kl"], axis="log"),
     _Chart("Thoughts used", ["n_thoughts"], ["n_thoughts"]),

@@ -7,45 +7,22 @@ is tied. The rollout decides how long the model thinks, and gives the readings f
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ds_latent.common.errors import UserError
-from ds_latent.config.schema import SETTINGS, Config
+from ds_latent.config.schema import Config
 from ds_latent.data.outputs import answered
 from ds_latent.data.problems import Problem
 from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.likelihood.objective import GoldLoss
-from ds_latent.methods.rollouts.method import RolloutMethod
-from ds_latent.methods.rollouts.records import rollout_line, rollout_metrics
+from ds_latent.methods.rollouts.answers import AnswerMethod, with_rollouts
 from ds_latent.methods.rollouts.rollout import Rollout, gather_rollouts
-from ds_latent.methods.spelling import check_answers, check_mark
 from ds_latent.model.spec import ModelSpec
 from ds_latent.rewards.grading import Grader
 from ds_latent.trainer.learner import Learner
-from ds_latent.trainer.lengths import token_counts
 from ds_latent.trainer.method import Outcome, Step
 from ds_latent.trainer.schedules import Plan
 from ds_latent.trainer.terms import Example
 
-# Their defaults do nothing here either, and anything else would be ignored in silence.
-_GRPO_ONLY = (
-    "rl.group_size",
-    "rl.updates_per_step",
-    "rl.epochs",
-    "rl.latent_gradient",
-    "rl.clip",
-    "rl.clip_high",
-    "rl.scale_advantages",
-    "rl.loss_average",
-    "rl.kl_weight",
-    "rl.balance",
-    "reward.accuracy",
-    "reward.format",
-    "reward.coherence",
-    "reward.thought_penalty",
-    "reward.functions",
-)
 
-
-class Likelihood(RolloutMethod):
+class Likelihood(AnswerMethod):
     usual_anchor_weight = 1.0
     wants_explainer = True
     without_explainer = "set rl.anchor_weight to 0"
@@ -55,10 +32,7 @@ class Likelihood(RolloutMethod):
         with step.watch.phase("data"):
             examples = self.examples(learner.spec, rollouts)
         outcome = learner.minimise(step, examples, {"gold_loss": GoldLoss()})
-        for rollout, rank in zip(rollouts, outcome.ranks, strict=True):
-            rollout.update_rank = rank
-        metrics = outcome.metrics | rollout_metrics(rollouts) | {"tied_groups": None}
-        return replace(outcome, metrics=metrics, rollout_lines=list(map(rollout_line, rollouts)))
+        return with_rollouts(outcome, rollouts, rollouts)
 
     def examples(self, spec: ModelSpec, rollouts: list[Rollout]) -> list[Example]:
         """The gold answer is tried after the rollout's thoughts, after one fewer and one more."""
@@ -75,27 +49,9 @@ class Likelihood(RolloutMethod):
             examples.append(replace(example, trajectory=thinking, continuations=tries))
         return examples
 
-    def group_size(self, config: Config) -> int:
-        return 1
-
     def configure(self, config: Config, data: TrainingData, grader: Grader) -> None:
-        given = config.flat()
-        for key in _GRPO_ONLY:
-            if given[key] != SETTINGS[key].default:
-                raise UserError(
-                    f"{key} is for `rl.objective: grpo`. The likelihood learns from the gold "
-                    "answer alone; leave the setting out."
-                )
         super().configure(config, data, grader)
         self.needs_explainer = bool(self.anchor_weight)
-
-    def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
-        check_mark(spec)
-        check_answers(data.train, spec)
-
-    def lengths(self, data: TrainingData, spec: ModelSpec) -> list[int]:
-        golds = (count + spec.limits.max_latents for count in token_counts(data, spec, answered))
-        return list(map(max, super().lengths(data, spec), golds))
 
     def describe(self, config: Config, data: TrainingData, plan: Plan) -> Iterator[str]:
         yield f"Raising the gold answer's likelihood; anchor weight {self.anchor_weight:g}"

@@ -21,12 +21,13 @@ from ds_latent.trainer.learner import Learner
 from ds_latent.trainer.method import Method, Step
 from ds_latent.trainer.schedules import Plan
 
-_HEAD_LR_FACTOR = 0.1
-
 
 class RolloutMethod(Method):
     command = "rl"
     usual_anchor_weight: ClassVar[float] = 0.0
+    usual_head_lr_factor: ClassVar[float] = 0.1
+    trusts_explainer: ClassVar[bool] = False
+    """It teaches the explainer's readings even without an anchor."""
 
     def group_size(self, config: Config) -> int:
         return config.rl.group_size
@@ -73,13 +74,14 @@ class RolloutMethod(Method):
         spec: ModelSpec,
         stage: int | None,
     ) -> tuple[Plan, Mapping[str, Any]]:
-        if self.anchor_weight and stage is None:
+        if (self.anchor_weight or self.trusts_explainer) and stage is None:
+            otherwise = "" if self.trusts_explainer else ", or set rl.anchor_weight to 0"
             raise UserError(
-                f"{config.model.path} is a plain LM, with no trained explainer to anchor thoughts "
-                "to. Start from an SFT model, or set rl.anchor_weight to 0."
+                f"{config.model.path} is a plain LM, with no trained explainer to read thoughts. "
+                f"Start from an SFT model{otherwise}."
             )
         plan, known = super().plan(config, data, order, spec, stage)
-        return plan, {**known, "rl.head_lr_factor": _HEAD_LR_FACTOR}
+        return plan, {**known, "rl.head_lr_factor": self.usual_head_lr_factor}
 
     def start(self, learner: Learner) -> None:
         def is_head(name: str) -> bool:

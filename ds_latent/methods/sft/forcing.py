@@ -19,14 +19,13 @@ def force_codes(examples: Sequence[Example], reasoner: LatentReasoner) -> Forcin
     return Forcing(head.codes(shares_of(examples, reasoner.spec), reasoner.policy.lm), head.redraws)
 
 
-def require_codes(spec: ModelSpec) -> None:
+def require_codes(spec: ModelSpec, setting: str) -> None:
     if "loop" in spec.parts:
-        raise UserError("sft.forced_share feeds latents one by one; leave parts.loop out")
+        raise UserError(f"{setting} feeds latents one by one; leave parts.loop out")
     if not isinstance(spec.latent, CodedLatent):
         raise UserError(
-            "sft.forced_share needs a latent with codes, and this model has "
-            f"{type(spec.latent).__name__}. To replace it, name `--method packed-tokens` or "
-            "`forced-codes`."
+            f"{setting} needs a latent with codes, and this model has "
+            f"{type(spec.latent).__name__}. The presets packed-tokens and forced-codes have one."
         )
 
 

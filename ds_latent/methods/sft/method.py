@@ -110,7 +110,7 @@ class Sft(Method):
 
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
         if config.sft.forced_share:
-            require_codes(spec)
+            require_codes(spec, "sft.forced_share")
         check_mark(spec)
         check_worked(data, spec, self._teaches_steps(spec))
         text, room = spec.explainer, explanation_room(spec)
