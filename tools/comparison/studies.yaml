@@ -63,23 +63,11 @@ recipes:
 answers:
   tasks: [demo]
   seeds: [0, 1, 2]
-  lrs: [5.0e-5, 1.0e-4, 2.0e-4, 4.0e-4]
-  settings: {train.warmup_steps: 10, eval.every: 100}
-  variants:
-    GRPO: {train.steps: 300}
-    likelihood:
-      rl.objective: likelihood
-      rl.anchor_weight: 4
-      train.batch_size: 32
-      train.steps: 60
-      train.lr_schedule: cosine
-
-anchor:
-  tasks: [demo]
-  seeds: [0, 1, 2]
   lrs: [5.0e-5, 1.0e-4, 2.0e-4]
   settings: {train.warmup_steps: 10, eval.every: 100}
   variants:
+    GRPO: {train.steps: 300}
+    likelihood, short: {rl.objective: likelihood, train.batch_size: 32, train.steps: 60}
     likelihood: {rl.objective: likelihood, train.batch_size: 64, train.steps: 200}
     likelihood, no anchor:
       {rl.objective: likelihood, train.batch_size: 64, train.steps: 200, rl.anchor_weight: 0}
