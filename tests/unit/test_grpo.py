@@ -69,7 +69,8 @@ def test_the_kl_to_the_start():
         is_fed, path = torch.tensor([True, False]), torch.tensor([0, 0])
         stops, tokens = torch.tensor([stop, 0.5]).log(), torch.tensor([token]).log()
         latents, hidden = gaussian.mean, torch.zeros(1, 2)
-        return Replay(gaussian, latents, path, is_fed, path == 0, stops, path[:1], tokens, hidden)
+        own = gaussian, latents, latents, path, is_fed, path == 0, stops, path[:1], tokens
+        return Replay(*own, layers=[hidden], aside=None, forced=None)
 
     weights = ByKind(torch.tensor([1 / 3]), torch.tensor([0.5]))
     found = kl_to_start(one_thought(3, 1.0, 0.5, 0.2), one_thought(1, 4.0, 0.25, 0.8), weights)

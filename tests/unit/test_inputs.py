@@ -188,7 +188,7 @@ def test_a_deepspeed_json_is_merged_but_cannot_overrule_a_setting(file):
 def test_every_shipped_recipe_parses(recipe):
     command = recipe.stem.rpartition("-")[2]
     paths = {}
-    if recipe.name.startswith("polynomial-"):
+    if recipe.name.startswith(("polynomial-", "words-")):
         command, paths = "sft", {"model.path": "m", "data.train": "d", "run.dir": "r"}
     config = load_eval_sets(recipe) if command == "eval" else load_config(command, recipe, paths)
     if recipe.name == "llama-3.2-1b-rl.yaml":

@@ -91,7 +91,7 @@ def test_a_decay_ends_above_zero_and_stays_there(schedule, rates):
 def test_which_steps_become_thoughts(bases, stage, cap, thoughts, text):
     spec = ModelSpec.of_language_models(str(bases["llama"]), None)
     spec = replace(spec, settings=ModelSettings(2, cap, stage))
-    assert divide_steps([Problem(0, "q", ("a", "b", "c"), "1")], spec) == [(thoughts, text)]
+    assert divide_steps(Problem(0, "q", ("a", "b", "c"), "1"), spec, stage) == (thoughts, text)
 
 
 GROUPS = st.lists(
