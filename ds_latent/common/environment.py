@@ -1,6 +1,7 @@
 """What ds-latent reads and sets in its process: environment variables, and the allocator."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator, Mapping
@@ -62,6 +63,16 @@ def keeping_freed_memory() -> Iterator[None]:
         # What glibc pairs with that threshold by itself.
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BYTES)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def sparing_old_objects() -> Iterator[None]:
+    """The garbage collector would walk the libraries and all the data every few steps."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def cache_folder() -> Path:

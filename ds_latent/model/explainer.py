@@ -10,7 +10,7 @@ from ds_latent.model.decoding import AnyRank
 from ds_latent.model.kernels.attention import TRUNK
 from ds_latent.model.kernels.indices import integers, pack, run_sums, send, take
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
-from ds_latent.model.policy import embed, pick, token_log_probs, width_of
+from ds_latent.model.policy import embed, target_log_probs, token_log_probs, width_of
 
 FIRST_POSITION = 1
 
@@ -36,8 +36,7 @@ class Explainer(nn.Module):
         # The last latent and each token predict the next token.
         order = places.tree.argsort(stable=True)
         order = order[places.position[order] >= FIRST_POSITION + per_thought - 1]
-        scored = pick(token_log_probs(self.lm, take(hidden, order)), targets)
-        return run_sums(scored, lengths)
+        return run_sums(target_log_probs(self.lm, take(hidden, order), targets), lengths)
 
     @torch.no_grad()
     def explain(

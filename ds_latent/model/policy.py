@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ds_latent.common.errors import UserError
+from ds_latent.model.kernels.head import Picks, capped
 from ds_latent.model.kernels.indices import send
 from ds_latent.model.kernels.linear import open_pool, tune_linear_layers
 from ds_latent.model.latents import Point
@@ -70,9 +72,22 @@ def embed(lm: PreTrainedModel, tokens: Tensor) -> Tensor:
 
 
 def logits_of(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
-    logits = lm.get_output_embeddings()(hidden).float()
-    cap = getattr(lm.config, "final_logit_softcapping", None)
-    return (logits / cap).tanh() * cap if cap else logits
+    return capped(lm.get_output_embeddings()(hidden).float(), _cap_of(lm))
+
+
+def target_log_probs(
+    lm: PreTrainedModel,
+    hidden: Tensor,
+    targets: Tensor,
+    temperature: float = 1.0,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """[targets], each after its row of `hidden`, in memory that the vocabulary does not multiply.
+
+    `targets` and `rows` are on the host.
+    """
+    rows = torch.arange(len(targets)) if rows is None else rows
+    return lm.get_output_embeddings()(hidden, picks=Picks(rows, targets, temperature, _cap_of(lm)))
 
 
 def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.0) -> Tensor:
@@ -82,3 +97,7 @@ def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.
 
 def pick(log_probs: Tensor, choices: Tensor) -> Tensor:
     return log_probs.gather(1, send(choices, log_probs.device)[:, None]).squeeze(1)
+
+
+def _cap_of(lm: PreTrainedModel) -> float | None:
+    return getattr(lm.config, "final_logit_softcapping", None)

@@ -12,7 +12,7 @@ from ds_latent.model.kernels.indices import integers, pack, send, spans, take
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, tree_numbers, trunks
 from ds_latent.model.noise import latent_noise
 from ds_latent.model.parts import Distribution
-from ds_latent.model.policy import Policy, pick, token_log_probs
+from ds_latent.model.policy import Policy, pick, target_log_probs
 from ds_latent.model.settings import RolloutLimits
 from ds_latent.model.thinking import Prompted, Thinking
 from ds_latent.model.trajectory import Trajectory
@@ -114,7 +114,7 @@ def replay(
         batch.slot[is_asked] // limits.per_thought,
     )
     stop_log_probs = policy.stop_log_probs(take(latents, is_asked), thought, temperature)
-    log_probs = pick(token_log_probs(policy.lm, states[-1], temperature), batch.targets)
+    log_probs = target_log_probs(policy.lm, states[-1], batch.targets, temperature)
     own, aside = slice(len(batch.token_owner)), slice(len(batch.token_owner), None)
     return Replay(
         distribution=distribution,
@@ -138,7 +138,7 @@ def text_log_probs(
     """[tokens], with `fed`, [latents, width], as the trajectories' thoughts."""
     batch = _Batch(policy, limits, trajectories)
     _, (hidden,) = batch.run_once(fed)
-    return pick(token_log_probs(policy.lm, hidden), batch.targets)
+    return target_log_probs(policy.lm, hidden, batch.targets)
 
 
 class _Batch:

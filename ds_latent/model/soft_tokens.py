@@ -16,10 +16,10 @@ from transformers import PreTrainedModel
 
 from ds_latent.common.errors import UserError
 from ds_latent.model.codes import CodedLatent, Share, deal
-from ds_latent.model.kernels.indices import pack, send
+from ds_latent.model.kernels.indices import pack, run_sums, send
 from ds_latent.model.latents import Point
 from ds_latent.model.parts import Distribution
-from ds_latent.model.policy import embed, logits_of
+from ds_latent.model.policy import embed, logits_of, target_log_probs
 from ds_latent.model.replay import Replay
 
 _GUMBEL_RANGE = (-1.5, 3.0)
@@ -79,7 +79,7 @@ class SoftTokens(CodedLatent):
         self.writers = nn.ModuleList(writers)
 
     def forward(self, hidden: Tensor, lm: PreTrainedModel) -> Distribution:
-        logits = self._logits(hidden, lm)
+        logits = logits_of(lm, self._readers(hidden))
         scores, tokens = logits.topk(min(self.top, logits.shape[1]))
         shape = len(hidden), self.places, scores.shape[1]
         temperature = scores.new_full((len(hidden), 1, 1), self.temperature)
@@ -88,26 +88,25 @@ class SoftTokens(CodedLatent):
         )
 
     def codes(self, shares: Sequence[Share], lm: PreTrainedModel) -> Distribution:
-        tokens, slots, weights = self._gold(shares, lm.device)
-        vectors = embed(lm, tokens).float() * weights[:, None]
+        tokens, slots, weights = self._gold(shares)
+        vectors = embed(lm, tokens).float() * send(weights, lm.device)[:, None]
         mixed = vectors.new_zeros(len(shares) * self.places, vectors.shape[1])
-        mixed = mixed.index_add(0, slots, vectors).unflatten(0, (-1, self.places))
-        return Point(self._written(mixed.to(lm.dtype)).float().sum(1))
+        mixed = mixed.index_add(0, send(slots, lm.device), vectors).to(lm.dtype)
+        return Point(self._written(mixed.unflatten(0, (-1, self.places))).float().sum(1))
 
     def misses(self, replay: Replay, shares: Sequence[Share], lm: PreTrainedModel) -> Tensor:
         """Cross-entropy against the code's mixture, as a mean over the places."""
-        tokens, slots, weights = self._gold(shares, lm.device)
-        log_probs = self._logits(replay.sources, lm).log_softmax(-1)
-        losses = -log_probs.flatten().index_select(0, slots * log_probs.shape[1] + tokens)
-        sums = losses.new_zeros(len(shares)).index_add(0, slots // self.places, losses * weights)
-        return sums / self.places
+        tokens, slots, weights = self._gold(shares)
+        log_probs = target_log_probs(lm, self._readers(replay.sources), tokens, rows=slots)
+        counts = (slots // self.places).bincount(minlength=len(shares))
+        return -run_sums(log_probs * send(weights, lm.device), counts) / self.places
 
-    def _logits(self, hidden: Tensor, lm: PreTrainedModel) -> Tensor:
-        """[rows * places, vocabulary]"""
-        if self.places > 1:
-            shifts = self.shifts(hidden).unflatten(1, (self.places, hidden.shape[1]))
-            hidden = (hidden[:, None] + shifts).flatten(0, 1)
-        return logits_of(lm, hidden)
+    def _readers(self, hidden: Tensor) -> Tensor:
+        """[rows * places, width]: what the output head reads each place's token from."""
+        if self.places == 1:
+            return hidden
+        shifts = self.shifts(hidden).unflatten(1, (self.places, hidden.shape[1]))
+        return (hidden[:, None] + shifts).flatten(0, 1)
 
     def _written(self, vectors: Tensor) -> Tensor:
         """Both are [rows, places, ..., width]."""
@@ -115,7 +114,7 @@ class SoftTokens(CodedLatent):
             return vectors
         return torch.stack([write(vectors[:, n]) for n, write in enumerate(self.writers)], 1)
 
-    def _gold(self, shares: Sequence[Share], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _gold(self, shares: Sequence[Share]) -> tuple[Tensor, Tensor, Tensor]:
         """All tokens; the number of each one's place, counted over all shares; its weight there."""
         hands = []
         for share in shares:
@@ -124,4 +123,4 @@ class SoftTokens(CodedLatent):
             )
         tokens, lengths = pack(hands)
         slots = torch.repeat_interleave(lengths)
-        return send(tokens, device), send(slots, device), send(1 / lengths[slots], device)
+        return tokens, slots, 1 / lengths[slots]

@@ -10,18 +10,19 @@ from torch import Tensor, nn
 
 from ds_latent.common import progress
 from ds_latent.common.balance import balance, imbalance, total
-from ds_latent.common.environment import keeping_freed_memory
+from ds_latent.common.environment import keeping_freed_memory, sparing_old_objects
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config, Precision
 from ds_latent.distributed.world import World
 from ds_latent.distributed.zero import DTYPES, Engine
 from ds_latent.model.decoding import Request
 from ds_latent.model.generation import Generation
+from ds_latent.model.io.names import EXPLAINER, POLICY
 from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.parts import Part, changing_buffers
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
-from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
+from ds_latent.model.spec import ModelSpec
 from ds_latent.runs.restore import METHOD
 from ds_latent.trainer.build import recompute_layers, trained_networks
 from ds_latent.trainer.method import Method, Outcome, Step
@@ -52,6 +53,7 @@ class Learner:
             buffer.data = buffer.data.to(DTYPES[precision])
         with ExitStack() as self._open:
             self._start_engines()
+            self._open.enter_context(sparing_old_objects())
             self._open = self._open.pop_all()
         self.reasoner.eval()
         self.method.eval()

@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from ds_latent import LatentReasoner
 from ds_latent.methods.grpo.objective import ByKind, LogProbs, rollout_losses
 from ds_latent.model.decoding import Request
-from ds_latent.model.kernels.linear import keep_logits_in_fp32, pooled_gradients, tune_linear_layers
+from ds_latent.model.kernels.head import tune_head
+from ds_latent.model.kernels.linear import pooled_gradients, tune_linear_layers
 from ds_latent.model.kernels.tree_cache import MOST_BRANCHES
 from ds_latent.model.noise import noise_key
 from ds_latent.model.replay import replay
@@ -61,7 +62,7 @@ def gradients(module, loss):
 def rows_through(module):
     """How many positions each call of the module gets."""
     counts = []
-    hook = module.register_forward_hook(lambda _, __, out: counts.append(out.shape[:-1].numel()))
+    hook = module.register_forward_pre_hook(lambda _, given: counts.append(given[0].shape[-2]))
     yield counts
     hook.remove()
 
@@ -225,7 +226,7 @@ def test_large_logits_are_not_rounded_to_bf16(bias, rows):
     head = torch.nn.Linear(64, 500, bias=bias)
     head.weight.data -= 1
     plain = copy.deepcopy(head.bfloat16()).float()
-    keep_logits_in_fp32(head)
+    tune_head(head)
     hidden = (2 + torch.randn(rows, 64)).bfloat16()
     expected = plain(hidden.float())
     assert expected.max() < -64
@@ -328,7 +329,8 @@ def test_a_tied_tables_gradient_is_never_copied(tmp_path):
         loss.backward()
     on_table = [event for event in profile.events() if shape in event.input_shapes]
     sums = [e.name for e in on_table if "add" in e.name and e.cpu_parent.name != "aten::add_"]
-    assert sums == ["aten::add_"]
+    # The head writes its gradient, and the lookup's is added to that.
+    assert sums == ["aten::addmm_", "aten::add_"]
 
 
 def test_the_latent_noise_is_the_heads_standard_deviation(models):

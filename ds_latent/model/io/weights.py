@@ -25,7 +25,8 @@ from ds_latent.model.admission import objection
 from ds_latent.model.architecture import keep_layers, text_config
 from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
-from ds_latent.model.kernels.linear import keep_logits_in_fp32, tune_linear_layers
+from ds_latent.model.kernels.head import tune_head
+from ds_latent.model.kernels.linear import tune_linear_layers
 from ds_latent.model.policy import Policy
 from ds_latent.model.spec import ModelSpec, loading
 from ds_latent.model.text import LATENT_TOKENS, LMSpec
@@ -143,7 +144,7 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
         if isinstance(module, NewGELUActivation):  # Spelt out in eight kernels.
             lm.set_submodule(name, nn.GELU(approximate="tanh"))
     tune_linear_layers(lm)
-    keep_logits_in_fp32(lm.get_output_embeddings())
+    tune_head(lm.get_output_embeddings())
     return lm
 
 

@@ -20,7 +20,8 @@ PADDING = -2
 _UNSUPPORTED = ("position_bias", "sinks", "indices", "block_indices")
 
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]
-"""For each attention layer, keys and values of shape [trees, heads, columns, head width]."""
+"""For each attention layer, keys and values of shape [trees, heads, columns, head width].
+Spare columns may follow each head's in memory."""
 
 
 class Grid(NamedTuple):
@@ -50,7 +51,7 @@ class TreeCall:
     queries: Grid
     keys: Grid
     room: int
-    """The cache's columns, spare ones included."""
+    """The columns, spare ones included, of a cache that this call outgrows."""
     past: Cache
     present: Cache = field(default_factory=dict)
     plans: dict[tuple[int, int, int | None], _Plan] = field(default_factory=dict)
@@ -60,11 +61,10 @@ class TreeCall:
     ) -> Tensor:
         if given := [name for name in _UNSUPPORTED if options.get(name) is not None]:
             raise NotImplementedError(f"its attention takes {given[0]}")
-        old_keys, old_values = self.past.get(layer, (None, None))
-        keys, values = self.present[layer] = self._add(old_keys, key), self._add(old_values, value)
-        (trees, end), (_, heads, count, width) = self.keys.branch.shape, query.shape
-        if end < self.room:
-            keys, values = keys.narrow(2, 0, end), values.narrow(2, 0, end)
+        pairs = zip(self.past.get(layer, (None, None)), (key, value), strict=True)
+        keys, values = (_Write.apply(cache, states, self) for cache, states in pairs)
+        self.present[layer] = keys, values
+        trees, (_, heads, count, width) = len(keys), query.shape
         kind = heads, key.shape[1], _window(layer, options)
         if kind not in self.plans:
             self.plans[kind] = self._plan(*kind, query.dtype)
@@ -73,14 +73,6 @@ class TreeCall:
         queries = _select(query, plan.query_rows).view(trees, key.shape[1], -1, width)
         mixed = _mix(queries, keys, values, plan.mask, options)
         return _select(mixed, plan.output_rows).view(1, count, heads, -1)
-
-    def _add(self, cache: Tensor | None, states: Tensor) -> Tensor:
-        if cache is None:
-            _, heads, _, width = states.shape
-            cache = states.new_zeros(len(self.keys.branch), heads, self.room, width)
-        elif cache.shape[2] < self.room:
-            cache = nn.functional.pad(cache, (0, 0, 0, self.room - cache.shape[2]))
-        return _Write.apply(cache, states, self.tree, self.column)
 
     def _plan(self, heads: int, shared: int, window: int | None, dtype: torch.dtype) -> _Plan:
         (trees, slots), repeats = self.queries.branch.shape, heads // shared
@@ -119,9 +111,11 @@ def _mix(
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
     cap, sinks = options.get("softcap"), options.get("s_aux")
     if cap is None and sinks is None:
-        return nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, dropout, scale=scale
-        )
+        # A processor's backward pass takes three to five times as long in bf16.
+        dtype = torch.float32 if queries.is_cpu and queries.requires_grad else queries.dtype
+        inputs = (tensor.to(dtype) for tensor in (queries, keys, values, mask))
+        mixed = nn.functional.scaled_dot_product_attention(*inputs, dropout_p=dropout, scale=scale)
+        return mixed.to(queries.dtype)
     # No fused kernel caps its scores or has sinks.
     scores = (queries @ keys.mT).float() * (scale or queries.shape[3] ** -0.5)
     scores = ((scores / cap).tanh() * cap if cap else scores) + mask
@@ -146,14 +140,23 @@ class _Write(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, cache: Tensor, states: Tensor, tree: Tensor, column: Tensor) -> Tensor:
-        ctx.cells = tree, slice(None), column
-        cache.data[ctx.cells] = states[0].transpose(0, 1)
+    def forward(ctx: Any, cache: Tensor | None, states: Tensor, call: TreeCall) -> Tensor:
+        (trees, end), (_, heads, _, width) = call.keys.branch.shape, states.shape
+        ctx.cells = call.tree, slice(None), call.column
+        ctx.columns = 0 if cache is None else cache.shape[2]
+        if cache is None or cache.stride(1) < end * width:
+            old, cache = cache, states.new_zeros(trees, heads, call.room, width)
+            if old is not None:
+                cache[:, :, : ctx.columns] = old
+        # Autograd never sees the spare columns, and so fills no gradient for them.
+        cache = cache.data.as_strided((trees, heads, end, width), cache.stride())
+        cache[ctx.cells] = states[0].transpose(0, 1)
         return cache.data
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients[0], gradients[0][ctx.cells].transpose(0, 1)[None], None, None
+        earlier = gradients[0][:, :, : ctx.columns] if ctx.columns else None
+        return earlier, gradients[0][ctx.cells].transpose(0, 1)[None], None
 
 
 def _attention(

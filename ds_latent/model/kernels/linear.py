@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,22 +13,24 @@ from transformers.pytorch_utils import Conv1D
 
 from ds_latent.model.kernels.product import product
 
-Calls = list[tuple[Tensor, Tensor]]
-"""Each call's inputs, and the gradient of its outputs."""
-Pool = tuple[Tensor, Calls]
 
-_pools: ContextVar[dict[nn.Module, Pool] | None] = ContextVar("pools", default=None)
+@dataclass
+class Pool:
+    """What a layer's calls have found of its gradient."""
+
+    calls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Each call's inputs, and the gradient of its outputs."""
+    gradient: Tensor | None = None
+    """Of the weight, from calls that have added theirs up already."""
+
+
+_pools: ContextVar[dict[nn.Module, tuple[Tensor, Pool]] | None] = ContextVar("pools", default=None)
 
 
 def tune_linear_layers(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D):
-            layer.forward = partial(_forward, layer)
-
-
-def keep_logits_in_fp32(head: nn.Module) -> None:
-    """GPT-2's logits lie near -100, where bf16 has steps of 0.5: a factor of 1.6 in probability."""
-    head.forward = partial(_fp32_forward, head)
+            layer.forward = partial(tuned_forward, layer)
 
 
 @contextmanager
@@ -43,36 +46,26 @@ def pooled_gradients() -> Iterator[None]:
         _pools.reset(token)
 
 
-def open_pool(layer: Any) -> Pool | None:
-    """The layer's pool, if it gets one. The sooner it is opened, the later its backward runs."""
+def open_pool(layer: Any) -> tuple[Tensor, Pool] | None:
+    """The layer's pool, if it gets one, behind a tensor that stands in for its weight.
+
+    The sooner it is opened, the later its backward runs.
+    """
     pools = _pools.get()
     if pools is None or not torch.is_grad_enabled() or not layer.weight.requires_grad:
         return None
     if layer not in pools:
-        calls: Calls = []
-        pools[layer] = _Pool.apply(layer.weight, layer.bias, layer, calls), calls
+        pool = Pool()
+        pools[layer] = _Pool.apply(layer.weight, layer.bias, layer, pool), pool
     return pools[layer]
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
+def tuned_forward(layer: Any, inputs: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return product(inputs, _matrix(layer), layer.bias)
     if pool := open_pool(layer):
         return _Call.apply(inputs, *pool, layer)
     return type(layer).forward(layer, inputs)
-
-
-def _fp32_forward(layer: Any, inputs: Tensor) -> Tensor:
-    rounded = _forward(layer, inputs)
-    if rounded.dtype == torch.float32:
-        return rounded
-    with torch.no_grad():
-        # addmm subtracts in fp32 before it rounds, so this is what the first product lost.
-        # It costs less than a copy of the weight in fp32.
-        lost = torch.addmm(_rows(rounded), _rows(inputs), _matrix(layer).T, beta=-1)
-        if layer.bias is not None:
-            lost += layer.bias
-    return rounded.float().add_(lost.view_as(rounded))
 
 
 def _matrix(layer: Any) -> Tensor:
@@ -88,30 +81,34 @@ class _Pool(torch.autograd.Function):
     """Every call of a layer depends on this node, so its backward comes after all of theirs."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, _: Tensor | None, layer: Any, calls: Calls) -> Tensor:
-        ctx.layer, ctx.calls = layer, calls
+    def forward(ctx: Any, weight: Tensor, _: Tensor | None, layer: Any, pool: Pool) -> Tensor:
+        ctx.layer, ctx.pool = layer, pool
         ctx.set_materialize_grads(False)
         return weight.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gradients = (
-            torch.cat(parts) if len(parts) > 1 else parts[0]
-            for parts in zip(*ctx.calls, strict=True)
-        )
-        ctx.calls.clear()
-        weight = inputs.T @ gradients if isinstance(ctx.layer, Conv1D) else gradients.T @ inputs
-        return weight, None if ctx.layer.bias is None else gradients.sum(0), None, None
+        calls, weight, bias = ctx.pool.calls, ctx.pool.gradient, None
+        ctx.pool.calls, ctx.pool.gradient = [], None
+        if calls:
+            inputs, gradients = (
+                torch.cat(parts) if len(parts) > 1 else parts[0]
+                for parts in zip(*calls, strict=True)
+            )
+            pair = (inputs.T, gradients) if isinstance(ctx.layer, Conv1D) else (gradients.T, inputs)
+            weight = torch.mm(*pair) if weight is None else weight.addmm_(*pair)
+            bias = None if ctx.layer.bias is None else gradients.sum(0)
+        return weight, bias, None, None
 
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, _: Tensor, calls: Calls, layer: Any) -> Tensor:
-        ctx.layer, ctx.calls = layer, calls
+    def forward(ctx: Any, inputs: Tensor, _: Tensor, pool: Pool, layer: Any) -> Tensor:
+        ctx.layer, ctx.pool = layer, pool
         ctx.save_for_backward(inputs)
         return product(inputs, _matrix(layer), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.calls.append((_rows(ctx.saved_tensors[0]), _rows(gradients[0])))
+        ctx.pool.calls.append((_rows(ctx.saved_tensors[0]), _rows(gradients[0])))
         return product(gradients[0], _matrix(ctx.layer).T, None), None, None, None

@@ -59,7 +59,7 @@ class TreeKVCache:
         self._lm = lm
         self._trees = torch.arange(trees)
         self._keys = _empty_grid(trees)
-        self._room = 0
+        self._room, self._fewest_slots = 0, _MOST_SLOTS_SPARED
         self._cache: Cache = {}
 
     @property
@@ -112,9 +112,10 @@ class TreeKVCache:
         queries = _placed(_empty_grid(len(self._trees)), tree, slot, places)
         self._keys = _placed(self._keys, tree, column, places)
         end, slots = self._keys.branch.shape[1], queries.branch.shape[1]
+        self._fewest_slots = min(self._fewest_slots, slots)
         if end > self._room:
             # The first call may be the only one. After it, leave room for some more.
-            spare = max(end // 4, _SPARE_CALLS * min(slots, _MOST_SLOTS_SPARED))
+            spare = max(end // 4, _SPARE_CALLS * self._fewest_slots)
             self._room = end + spare if self._room else end
         tree, slot, column = send(torch.stack([tree, slot, column]), device)
         queries, keys = (Grid(*send(torch.stack(grid), device)) for grid in (queries, self._keys))
