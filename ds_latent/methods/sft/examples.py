@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from ds_latent.data.outputs import text_after_thoughts
 from ds_latent.data.problems import Problem
-from ds_latent.methods.sft.transplant import Hosts
+from ds_latent.methods.sft.transplant import Hosts, ends_with_answer
 from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.trajectory import Trajectory
@@ -42,7 +42,7 @@ def make_examples(
     hosts: Hosts | None = None,
     mixing: float = 0.0,
 ) -> list[Example]:
-    """With `hosts`, an answer that follows thoughts alone moves behind a host's question."""
+    """With `hosts`, an answer that the thoughts end with moves behind a host's question."""
     stages, limits = (
         mixed_stages(spec.settings.stage, mixing, seed, step, len(problems)),
         spec.limits,
@@ -60,7 +60,7 @@ def make_examples(
         key, explained = noise_key(seed, step, place, 0), list(islice(explanations, len(thoughts)))
         trajectory = Trajectory(place, prompts[place], len(thoughts), targets[place], key)
         example = Example(problems[place], trajectory, limits, thoughts, explained)
-        if hosts and any(thoughts) and not left:
+        if hosts and any(thoughts) and not left and ends_with_answer(problems[place]):
             thinking = replace(trajectory, tokens=[])
             example = replace(example, trajectory=thinking, continuations=[hosts.move(trajectory)])
         examples.append(example)

@@ -21,7 +21,7 @@ from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
 from ds_latent.methods.sft.examples import divide_steps, make_examples
 from ds_latent.methods.sft.forcing import CodeLoss, crowding, force_codes, require_codes
 from ds_latent.methods.sft.stretching import join_problems, skip_positions
-from ds_latent.methods.sft.transplant import Hosts, TransplantLoss
+from ds_latent.methods.sft.transplant import Hosts, TransplantLoss, ends_with_answer
 from ds_latent.methods.spelling import check_mark, check_worked
 from ds_latent.model.codes import CodedLatent, CodeHead
 from ds_latent.model.parts import Part
@@ -141,6 +141,8 @@ class Sft(Method):
         if forced := _last_forced_step(config.sft, plan.horizon):
             span = f"up to step {forced}, then the latent loop"
             yield f"Forced codes {span if forced < plan.horizon else 'throughout'}"
+        if config.sft.transplant and (kept := sum(not ends_with_answer(p) for p in data.train)):
+            yield f"{kept} answers are not transplanted, since no last step ends with them"
         if config.sft.stretch:
             yield "Problems are stretched, by joining some and by skipping positions"
         if stepless := sum(problem.steps == () for problem in data.train):
@@ -157,8 +159,8 @@ class Sft(Method):
                 yield from (f"            {text.decode(step)!r}" for step in example.explanations)
             yield f"  text      {END_LATENT + spec.policy.tokenizer.decode(trajectory.tokens)!r}"
             yield from crowding([example], spec)
-        if config.sft.transplant:
-            yield "An answer that follows thoughts alone is scored behind another question"
+        if config.sft.transplant and ends_with_answer(problem):
+            yield "Once all its steps are thoughts, its answer is scored behind another question"
 
     def _teaches_steps(self, spec: ModelSpec) -> bool:
         return self.writes_steps or spec.settings.max_thoughts > 0

@@ -1,9 +1,10 @@
 """The transplant loss: score an answer with its thoughts behind another problem's question.
 
 The question then says nothing about the answer, so the model has to read it from the thoughts.
-It presumes that a problem's steps determine its answer.
+That is fair only where they hold it: a multiple choice's letter, say, depends on the question.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +18,13 @@ from ds_latent.trainer.terms import Batch, Example, LossTerm
 
 _GUESTS = 8
 """So many problems share a host, whose prompt is computed once."""
+
+
+def ends_with_answer(problem: Problem) -> bool:
+    """Whether its last step does, but for marks such as `>>` or a full stop."""
+    last, answer = (problem.steps or ("",))[-1], (problem.answer or "").rstrip(".")
+    before, found, after = last.rpartition(answer or "\n")
+    return bool(found) and not re.search(r"\w", before[-1:] + after)
 
 
 class Hosts:
