@@ -2,7 +2,7 @@
 
     python tools/league.py [arithmetic polynomial words] [--methods NAME ...] [--out runs/league]
 
-A short run times each method, and that sets its number of steps. Each then tries the same learning
+A short run times each method, and that sets its number of steps. Each tries the same learning
 rates, and the best on validation problems is reported on test problems. Only the best four go on to
 `words`, beside text. Stop it at any time: the same command continues.
 """
@@ -20,6 +20,7 @@ from comparison.tasks import Settings
 from ds_latent.common import files
 from ds_latent.config.loading import flat_settings
 from ds_latent.config.presets import PRESETS
+from ds_latent.runs.run_folder import RunFolder, read_lines
 from ds_latent.tasks.catalog import make_task, write_task
 
 MEASURES = "accuracy", "follows_latents", "positions", "seconds"
@@ -41,18 +42,26 @@ class Arena:
     leaders: int
     """So many methods get three seeds."""
     settings: Settings
+    search_steps: int | None = None
+    """Where whole runs cost too much, runs of so many steps try the rates. The lowest loss on
+    their last third wins, whose problems the model had not seen."""
 
 
 ARENAS = {
-    "arithmetic": Arena({}, 5, 120, (1e-3, 2e-3, 4e-3), 4, {"train.batch_size": 64}),
+    "arithmetic": Arena({}, 5, 90, (1e-3, 3e-3), 3, {"train.batch_size": 64}),
     "polynomial": Arena(
-        {"length": 4}, 4, 240, (1e-3, 2e-3), 4, {"train.batch_size": 128, "latent.per_thought": 1}
+        {"length": 4, "modulus": 23},
+        4,
+        70,
+        (1e-3, 3e-3),
+        3,
+        {"train.batch_size": 128, "latent.per_thought": 1},
     ),
     "words": Arena(
         {},
         4,
-        1800,
-        (1e-4, 3e-4),
+        900,
+        (2e-4, 5e-4),
         1,
         {
             "model.path": "distilbert/distilgpt2",
@@ -60,6 +69,7 @@ ARENAS = {
             "engine.precision": "auto",
             "sft.stretch": True,
         },
+        search_steps=54,
     ),
 }
 
@@ -73,9 +83,10 @@ class League:
         """From the best to the worst."""
         chosen = self.search(task, methods)
         ranked = sorted(methods, key=lambda method: _merit(chosen[method]), reverse=True)
-        trials = {method: [chosen[method]] for method in ranked}
-        for method in ranked[: self.arenas[task].leaders]:
-            seeded = (chosen[method].settings | {"run.seed": seed} for seed in SEEDS)
+        trials = {}
+        for place, method in enumerate(ranked):
+            seeds = SEEDS if place < self.arenas[task].leaders else SEEDS[:1]
+            seeded = (chosen[method].settings | {"run.seed": seed} for seed in seeds)
             trials[method] = [self.runner.trial(task, "sft", settings) for settings in seeded]
         self.runner.finish([trial for own in trials.values() for trial in own])
         return [line_of(task, method, own, "test") for method, own in trials.items()]
@@ -96,23 +107,26 @@ class League:
         if not data.exists():
             write_task(make_task(task, 0, arena.options), data)
         # The stages share any run evenly, so a short one has the long one's mix of costs.
-        brief = {"train.steps": _SLOW_STEPS + _TIMED_STEPS, "eval.max_problems": 1}
-        timings = [
-            self.runner.trial(task, "sft", self.settings(task, method) | brief, is_scored=False)
+        changes: list[Settings] = [{"train.steps": _SLOW_STEPS + _TIMED_STEPS}]
+        if arena.search_steps:
+            changes = [{"train.steps": arena.search_steps, "train.lr": lr} for lr in arena.lrs]
+        briefs = {
+            method: [
+                self.runner.trial(task, "sft", self.settings(task, method) | change, splits=())
+                for change in changes
+            ]
             for method in methods
-        ]
-        self.runner.finish(timings)
+        }
+        self.runner.finish([trial for own in briefs.values() for trial in own])
         searches = {}
-        for method, timing in zip(methods, timings, strict=True):
-            steps = max(
-                1, round(arena.seconds / fmean(timing.result["step_seconds"][_SLOW_STEPS:]))
-            )
-            timed = self.settings(task, method) | {
-                "train.steps": steps,
-                "eval.every": -(-steps // 6),
-            }
+        for method, own in briefs.items():
+            cost = fmean(t for trial in own for t in trial.result["step_seconds"][_SLOW_STEPS:])
+            steps = max(1, round(arena.seconds / cost))
+            timed = self.settings(task, method) | {"train.steps": steps, "eval.every": steps}
+            lrs = [min(own, key=_late_loss).settings["train.lr"]] if own[1:] else arena.lrs
             searches[method] = [
-                self.runner.trial(task, "sft", timed | {"train.lr": lr}) for lr in arena.lrs
+                self.runner.trial(task, "sft", timed | {"train.lr": lr}, splits=("val",))
+                for lr in lrs
             ]
         self.runner.finish([trial for search in searches.values() for trial in search])
         return {method: best_of(search) for method, search in searches.items()}
@@ -126,6 +140,7 @@ class League:
             "data.val": f"{data}/val.jsonl",
             "run.seed": SEEDS[0],
             "train.warmup_steps": 20,
+            "eval.max_problems": 1,
             "prompt.max_answer_tokens": 8 * arena.longest_chain + 4,
             "prompt.max_explanation_tokens": 10,
             "engine.precision": "fp32",
@@ -138,6 +153,11 @@ class League:
         if (task, method) == ("polynomial", "forced-codes"):
             settings["parts.latent"] = {"name": "ds_latent.parts:CodeHead", "numbered": True}
         return settings | arena.settings
+
+
+def _late_loss(trial: Trial) -> float:
+    losses = [line["loss"] for line in read_lines(RunFolder(trial.folder).metrics)]
+    return fmean(losses[2 * len(losses) // 3 :])
 
 
 def _merit(trial: Trial) -> tuple[float, float]:

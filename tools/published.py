@@ -2,13 +2,15 @@
 
     python tools/published.py codi            # loss curves at length 3, modulus 50
     python tools/published.py codi-failure    # length 4, modulus 41: CODI, and our recipe
-    python tools/published.py signs           # no chain of thought, text and Coconut
+    python tools/published.py signs           # no chain of thought, text, Coconut and mixtures
 
 The first two are of Liang and Pan (arXiv 2602.00449), and the last of CoT2 (arXiv 2505.23648).
 Stop it at any time: the same command continues.
 """
 
 import json
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -31,7 +33,7 @@ CURVES = {
     "student": ("text_loss", 3 / 2, (1.10, 0.81, 0.46, 0.20, 0.07, 0.03)),
     "teacher": ("teacher_loss", 5 / 3, (1.07, 0.75, 0.34, 0.12, 0.014, 0.007)),
 }
-SIGNS = {"no-cot": 68.4, "cot": 84.9, "coconut": 92.6}
+SIGNS = {"no-cot": 68.4, "cot": 84.9, "coconut": 92.6, "soft-tokens": 98.9}
 _SMOOTHING = 50
 
 
@@ -57,10 +59,10 @@ def beside_curves(lines: Rows) -> Rows:
 
 
 def codi_failure(runner: Runner) -> Rows:
-    """Theirs ran for 40,000 steps. This gives CODI its own schedule, squeezed into 6,000."""
+    """Theirs ran for 40,000 steps. This gives CODI its own schedule, squeezed into 4,000."""
     trials = {
         "codi": _polynomial(
-            runner, 4, 41, "codi", {"train.steps": 6000, "train.warmup_steps": 180}
+            runner, 4, 41, "codi", {"train.steps": 4000, "train.warmup_steps": 120}
         ),
         "default": _polynomial(runner, 4, 41, "default", {"train.epochs": 48}),
     }
@@ -74,15 +76,36 @@ def codi_failure(runner: Runner) -> Rows:
 
 
 def signs(runner: Runner) -> Rows:
-    """Larger batches and rates than theirs, whose 1,000 epochs of 16 take hours for each method."""
-    arena = Arena({}, 4, 300, (3e-3, 1e-2), 3, {"train.batch_size": 128, "latent.per_thought": 1})
-    lines = League(runner, {"signs": arena}).play("signs", list(SIGNS))
+    """Larger batches and rates than theirs, whose 1,000 epochs of 16 take hours for each method.
+
+    As in their own method, `soft-tokens` learns all partial sums of a length as one mixture.
+    """
+    common = {"train.batch_size": 128, "train.weight_decay": 0.1, "latent.per_thought": 1}
+    latent = {"name": "ds_latent.parts:SoftTokens", "top": 80}
+    one_path = Arena({}, 4, 75, (3e-3, 1e-2), 3, common)
+    all_paths = replace(
+        one_path, longest_chain=3, settings=common | {"latent.heads": False, "parts.latent": latent}
+    )
+    if not (data := runner.out / "signs-all-paths" / "data").exists():
+        task = make_task("signs", 0, {})
+        task.splits["sft"] = list(map(with_all_paths, task.splits["sft"]))
+        write_task(task, data)
+    league, (*plain, mixed) = (
+        League(runner, {"signs": one_path, data.parent.name: all_paths}),
+        SIGNS,
+    )
     return [
         {"method": line["variant"], "published accuracy %": SIGNS[line["variant"]]}
         | {"ours": round(100 * line["accuracy"]["mean"], 1)}
         | {"deviation": round(100 * line["accuracy"]["sd"], 1)}
-        for line in lines
+        for line in league.play(data.parent.name, [mixed]) + league.play("signs", plain)
     ]
+
+
+def with_all_paths(row: dict[str, Any]) -> dict[str, Any]:
+    signed = [(int(digit), -int(digit)) for digit in row["question"].split()]
+    sums = (map(sum, product(*signed[:length])) for length in range(1, len(signed)))
+    return row | {"steps": [" ".join(map(str, own)) for own in sums]}
 
 
 def _polynomial(runner: Runner, length: int, modulus: int, recipe: str, changes: dict) -> Trial:

@@ -25,7 +25,7 @@ def test_the_league_gives_equal_time_and_ranks_by_validation(tmp_path):
     costs = {
         config["sft"]["method"]: fmean(result["step_seconds"][3:])
         for config, result in map(read, tmp_path.glob("arithmetic/sft-*"))
-        if "step_seconds" in result
+        if "val" not in result
     }
     (first, won), (second, lost) = (read(line["runs"][0]) for line in lines)
     assert won["val"]["accuracy"] >= lost["val"]["accuracy"]
@@ -49,3 +49,10 @@ def test_a_curve_is_set_beside_the_published_one(monkeypatch):
     assert (rows["student", 500]["ours"], rows["student", 1500]["ours"]) == (1.5, 0.3)
     assert rows["student", 1500]["ours reaches it at"] == 1044
     assert (rows["teacher", 500]["factor"], rows["teacher", 1000]["factor"]) == (0.1, None)
+
+
+def test_a_step_of_all_paths_has_every_partial_sum(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "tools")
+    from published import with_all_paths
+
+    assert with_all_paths({"question": "3 1 9"})["steps"] == ["3 -3", "4 2 -2 -4"]

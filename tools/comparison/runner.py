@@ -21,14 +21,16 @@ from ds_latent.common.errors import EXIT_INTERRUPTED, UserError
 from ds_latent.config.loading import flat_settings
 from ds_latent.config.presets import PRESETS
 
+SPLITS = "val", "test"
+
 
 @dataclass(frozen=True)
 class Trial:
     command: str
     settings: Settings
     folder: Path
-    is_scored: bool = True
-    """Otherwise it is only timed."""
+    splits: tuple[str, ...] = SPLITS
+    """Those that it is scored on. With none, it is only timed."""
 
     @property
     def file(self) -> Path:
@@ -38,24 +40,30 @@ class Trial:
     def result(self) -> dict[str, Any]:
         return json.loads(self.file.read_bytes())
 
+    @property
+    def is_done(self) -> bool:
+        return self.file.exists() and self.result.keys() >= set(self.splits)
+
 
 @dataclass(frozen=True)
 class Runner:
     out: Path
     workers: Executor
 
-    def trial(self, task: str, command: str, settings: Settings, is_scored: bool = True) -> Trial:
+    def trial(
+        self, task: str, command: str, settings: Settings, splits: tuple[str, ...] = SPLITS
+    ) -> Trial:
         in_full = flat_settings(PRESETS.get(settings.get("sft.method"))) | settings
         # Named by its settings, so that studies share runs and an edited one reuses none wrongly.
         recipe = json.dumps(in_full, sort_keys=True).replace(str(self.out), "")
         name = f"{command}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
-        return Trial(command, settings, self.out / task / name, is_scored)
+        return Trial(command, settings, self.out / task / name, splits)
 
     def finish(self, trials: list[Trial]) -> None:
-        due = list({trial.folder: trial for trial in trials if not trial.file.exists()}.values())
+        due = list({trial.folder: trial for trial in trials if not trial.is_done}.values())
         for number, trial in enumerate(self.workers.map(_work, due), 1):
             found = "timed"
-            if trial.is_scored:
+            if trial.splits:
                 found = f"validation accuracy {trial.result['val']['accuracy']:.1%}"
             print(f"{number}/{len(due)} {trial.folder}: {found}", file=sys.stderr, flush=True)
 
@@ -110,5 +118,5 @@ def line_of(task: str, variant: str, trials: list[Trial], split: str) -> Line:
 def _work(trial: Trial) -> Trial:
     from comparison.trial import run_trial
 
-    run_trial(trial.command, trial.settings, trial.file, trial.is_scored)
+    run_trial(trial.command, trial.settings, trial.file, trial.splits)
     return trial

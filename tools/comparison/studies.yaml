@@ -52,14 +52,6 @@ thoughts:
     penalty 0.02, slower, 400 steps:
       {reward.thought_penalty: 0.02, train.lr: 3.0e-5, train.steps: 400}
 
-recipes:
-  tasks: [long]
-  command: sft
-  seeds: [0, 1, 2]
-  variants:
-    curriculum: {}
-    forced codes and transplant loss: {sft.forced_share: 1, sft.transplant: true}
-
 answers:
   tasks: [demo]
   seeds: [0, 1, 2]
@@ -71,15 +63,3 @@ answers:
     likelihood: {rl.objective: likelihood, train.batch_size: 64, train.steps: 200}
     likelihood, no anchor:
       {rl.objective: likelihood, train.batch_size: 64, train.steps: 200, rl.anchor_weight: 0}
-
-baselines:
-  tasks: [demo]
-  command: sft
-  seeds: [0, 1, 2]
-  variants:
-    no chain of thought: {latent.max_thoughts: 0, sft.explainer_weight: 0}
-    text chain of thought:
-      {sft.last_stage: 0, sft.explainer_weight: 0, prompt.max_answer_tokens: 32}
-    Coconut: {latent.heads: false, sft.first_stage: 0, sft.explainer_weight: 0}
-    SIM-CoT: {latent.heads: false, sft.first_stage: 0}
-    ATP-Latent: {}

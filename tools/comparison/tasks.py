@@ -13,6 +13,7 @@ Settings = dict[str, Any]
 # ATP-Latent's SFT, which leaves RL much to do, and GRPO.
 _RECIPES: dict[str, Settings] = {
     "sft": {
+        "sft.method": "atp-latent",
         "latent.max_thoughts": 3,
         "prompt.max_answer_tokens": 20,
         "prompt.max_explanation_tokens": 10,

@@ -55,29 +55,30 @@ class StopAt(Callback):
         self.on_step(state, {})
 
 
-def run_trial(command: str, settings: Settings, result: Path, is_scored: bool) -> None:
-    clock = ProcessorClock()
-    # The run's own log has its lines.
-    with redirect_stdout(io.StringIO()):
-        run = train(command, settings | {"run.dir": result.parent}, callbacks=[clock]).run
-    found: dict[str, Any] = {"step_seconds": clock.steps}
-    if is_scored:
-        found = _measure(RunFolder(run), Path(settings["data.train"]).parent, sum(clock.steps))
-    files.write_text(result, json.dumps(found))
-    # Those of a pretrained model would fill the disk.
-    for unneeded in ("checkpoints", *["model"] * (not is_scored)):
-        shutil.rmtree(run / unneeded)
+def run_trial(command: str, settings: Settings, result: Path, splits: tuple[str, ...]) -> None:
+    """Trains if it must, and adds the splits that `result` lacks."""
+    run = RunFolder(result.parent)
+    if not result.exists():
+        clock = ProcessorClock()
+        # The run's own log has its lines.
+        with redirect_stdout(io.StringIO()):
+            train(command, settings | {"run.dir": run.path}, callbacks=[clock])
+        curve = [(line["step"], line["accuracy"]) for line in read_lines(run.evaluations)]
+        files.write_text(result, json.dumps({"step_seconds": clock.steps, "curve": curve}))
+        # Those of a pretrained model would fill the disk.
+        for unneeded in ("checkpoints", *["model"] * (not splits)):
+            shutil.rmtree(run.path / unneeded)
+    found = json.loads(result.read_bytes())
+    for split in set(splits) - found.keys():
+        problems = Path(settings["data.train"]).with_name(f"{split}.jsonl")
+        found[split] = _measure(run.model, problems) | {"seconds": sum(found["step_seconds"])}
+        files.write_text(result, json.dumps(found))
 
 
-def _measure(run: RunFolder, data: Path, seconds: float) -> dict[str, Any]:
-    reasoner, found = LatentReasoner.from_pretrained(run.model), {}
-    for split in ("val", "test"):
-        probe = Probe(reasoner, read_problems(data / f"{split}.jsonl"), Grader(), seed=0)
-        summary = summarise(probe.rows)
-        found[split] = summary | {
-            "follows_latents": probe.transplant()["latents"],
-            "positions": summary["n_latents"] + summary["n_tokens"],
-            "seconds": seconds,
-        }
-    curve = [(line["step"], line["accuracy"]) for line in read_lines(run.evaluations)]
-    return found | {"curve": curve}
+def _measure(model: Path, problems: Path) -> dict[str, Any]:
+    probe = Probe(LatentReasoner.from_pretrained(model), read_problems(problems), Grader(), seed=0)
+    summary = summarise(probe.rows)
+    return summary | {
+        "follows_latents": probe.transplant()["latents"],
+        "positions": summary["n_latents"] + summary["n_tokens"],
+    }
