@@ -18,6 +18,7 @@ train:
   lr: 2.0e-4
   warmup_steps: 10
 sft:
+  method: atp-latent
   steps_per_stage: 60
 eval:
   every: 100

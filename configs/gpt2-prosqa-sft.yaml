@@ -18,6 +18,7 @@ train:
   batch_size: 128
   lr: 1.0e-4
 sft:
+  method: atp-latent
   first_stage: 0
   epochs_per_stage: 5
   reset_optimizer: stage

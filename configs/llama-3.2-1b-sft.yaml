@@ -18,6 +18,7 @@ train:
   lr_schedule: constant
   weight_decay: 0.01
 sft:
+  method: atp-latent
   first_stage: 1
   epochs_per_stage: 2
   reset_optimizer: epoch

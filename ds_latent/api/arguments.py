@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
+from ds_latent.api.defaults import starting_defaults
 from ds_latent.common.errors import UserError
 from ds_latent.config.loading import LISTS, Layer, flat_settings, load_config
 from ds_latent.config.presets import PRESETS
 from ds_latent.config.schema import TRAIN_DEFAULTS, Command, Config, PartsConfig, as_list
 from ds_latent.data.training_data import Rows
-from ds_latent.runs.checkpoints import FROZEN, Checkpoints
 
 Data = Rows | str | PathLike[str] | Sequence[str | PathLike[str]]
 """Rows in memory, or sources as `data.train` takes them."""
@@ -74,21 +73,15 @@ def make_job(
         if rows is not None:
             own[key] = rows if is_source(rows) else IN_MEMORY
     config = load_config(command, *layers, own)
-    if command == "rl" and _lacks_explainer(config):
-        reader = "reward.coherence" if config.rl.objective == "grpo" else "rl.anchor_weight"
-        config = load_config(command, {reader: 0}, *layers, own)
+    named = {key: value for layer in (*layers, own) for key, value in layer.items()}
+    if defaults := starting_defaults(command, config, named):
+        # A stored config.yaml says `method: null`.
+        preset = {key: defaults[key] for key in defaults.keys() & {"sft.method"}}
+        config = load_config(command, defaults, *layers, own, preset)
     for sources, rows in zip((config.data.train, config.data.val), in_memory, strict=True):
         if rows is None and IN_MEMORY in map(str, sources or ()):
             raise UserError("these settings are of a run whose data was in memory; give it again")
     return Job(command, config, *in_memory)
-
-
-def _lacks_explainer(config: Config) -> bool:
-    """A run that has saved no longer needs its starting model, and has its own copy."""
-    saved = Checkpoints(config.run.dir)
-    copies = [saved.folder(step) / FROZEN for step in saved.steps()]
-    model = copies[-1] if copies else Path(config.model.path)
-    return (model / "policy").is_dir() and not (model / "explainer").is_dir()
 
 
 def _key_of(part: Any) -> str:

@@ -248,8 +248,9 @@ class PromptConfig(Section):
 
 class SftConfig(Section):
     method: str | None = None
-    """A preset of other settings, which yours override; `--method` for short. Default: the
-    settings' own defaults, which are atp-latent."""
+    """A preset of other settings, which yours override; `--method` for short. Default: a resumed
+    run's own, or packed-tokens. There is none if you set a latent, a loop, a method, latent.heads,
+    sft.forced_share or the stages yourself; the other settings' own defaults are atp-latent."""
     curriculum: bool = True
     """false trains at the last stage alone, whatever the first is."""
     first_stage: Whole | None = None
@@ -274,7 +275,7 @@ class SftConfig(Section):
     code_weight: NonNegative = 5.0
     """The weight of each latent's loss against its code, if it is a latent with codes."""
     transplant: bool = False
-    """Score an answer behind another question, once all its steps are thoughts."""
+    """Score an answer behind another question, where the thoughts end with it."""
     stretch: bool = False
     """Join problems and skip positions, so that the model holds up on longer questions."""
     dropout: bool = False

@@ -17,12 +17,13 @@ from ds_latent.model.decoding import AnyRank, Request, decode
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.generation import Generation
 from ds_latent.model.io import folder as model_folder
+from ds_latent.model.io.names import EXPLAINER, POLICY
 from ds_latent.model.io.weights import distinct_weights
 from ds_latent.model.kernels.indices import integers, run_sums
 from ds_latent.model.policy import Policy
 from ds_latent.model.replay import text_log_probs
 from ds_latent.model.requests import Latents, make_requests
-from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
+from ds_latent.model.spec import ModelSpec
 
 Rows = TypeVar("Rows", Sequence[Request], Sequence[Generation], Tensor)
 

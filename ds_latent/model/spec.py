@@ -16,14 +16,13 @@ from ds_latent.config.schema import CHAT, Config
 from ds_latent.data.seen import read_seen, write_seen
 from ds_latent.model.architecture import keep_layers, rope_switch, text_config
 from ds_latent.model.io.hub_cache import locate
+from ds_latent.model.io.names import EXPLAINER, POLICY
 from ds_latent.model.latents import GaussianHead, HiddenState
 from ds_latent.model.part_records import require_parts
 from ds_latent.model.parts import MODEL_KINDS, Latent, Part, StopRule
 from ds_latent.model.settings import ModelSettings, PartRecord, RolloutLimits
 from ds_latent.model.stop_rules import FixedCount, StopHead
 from ds_latent.model.text import END_LATENT, LATENT_TOKENS, LMSpec
-
-POLICY, EXPLAINER = "policy", "explainer"
 
 
 @dataclass(frozen=True)

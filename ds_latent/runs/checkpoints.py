@@ -104,12 +104,17 @@ class Checkpoints:
             raise UserError(f"no whole checkpoint is left: {'; '.join(faults)}")
         return None
 
-    def is_cut_by_rank(self) -> bool:
-        """Whether the run began in format 1 or 2, whose hold-out it then keeps."""
+    def newest_state(self) -> dict[str, Any] | None:
+        """From the newest manifest that can be read, without a look at its files."""
         for step in reversed(self.steps()):
             with suppress(DamagedCheckpoint):
-                return Checkpoint.read(self.folder(step)).state.get("cut_by_rank", True)
-        return False
+                return Checkpoint.read(self.folder(step)).state
+        return None
+
+    def is_cut_by_rank(self) -> bool:
+        """Whether the run began in format 1 or 2, whose hold-out it then keeps."""
+        state = self.newest_state()
+        return state is not None and state.get("cut_by_rank", True)
 
     def tidy(self, step: int) -> None:
         """Before going on from `step`: drop unfinished saves and set later, damaged ones aside."""

@@ -13,16 +13,12 @@ from ds_latent.config.loading import load_config
 from ds_latent.data.seen import read_seen, write_seen
 from ds_latent.distributed.shards import Shards
 from ds_latent.model.io.card import model_card
-from ds_latent.model.io.folder import (
-    METHOD_WEIGHTS,
-    save_weights,
-    write_weights,
-    writing_model_folder,
-)
+from ds_latent.model.io.folder import save_weights, write_weights, writing_model_folder
+from ds_latent.model.io.names import EXPLAINER, METHOD_WEIGHTS, POLICY
 from ds_latent.model.io.weights import blank_lm, distinct_weights, heads_of
 from ds_latent.model.lora import merge_adapters
 from ds_latent.model.settings import ModelSettings, recorded_matcher
-from ds_latent.model.spec import EXPLAINER, POLICY, read_lm_spec
+from ds_latent.model.spec import read_lm_spec
 from ds_latent.runs.checkpoints import FROZEN, MANIFEST, Checkpoint, Checkpoints
 from ds_latent.runs.restore import METHOD, fill_from_checkpoint
 from ds_latent.runs.run_folder import RunFolder, best_step, read_lines

@@ -14,7 +14,6 @@ from ds_latent.distributed.shards import Shards
 from ds_latent.distributed.zero import DTYPES
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.io.folder import (
-    METHOD_WEIGHTS,
     explainer_source,
     is_model_folder,
     read_explainer,
@@ -22,6 +21,7 @@ from ds_latent.model.io.folder import (
     save_weights,
     write_weights,
 )
+from ds_latent.model.io.names import EXPLAINER, METHOD_WEIGHTS, POLICY
 from ds_latent.model.io.weights import (
     assign_weights,
     blank_lm,
@@ -33,7 +33,7 @@ from ds_latent.model.io.weights import (
 from ds_latent.model.latents import GaussianHead
 from ds_latent.model.policy import Policy
 from ds_latent.model.reasoner import LatentReasoner
-from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec
+from ds_latent.model.spec import ModelSpec
 from ds_latent.runs.checkpoints import START
 from ds_latent.runs.restore import METHOD, adapt, fill_from_checkpoint, fill_from_start, start_file
 from ds_latent.trainer.inputs import Inputs

@@ -9,7 +9,7 @@ import numpy as np
 
 from ds_latent.common.errors import UserError
 from ds_latent.config.inheritance import OF_THE_MODEL, filled_in
-from ds_latent.config.presets import USUAL_PRESET
+from ds_latent.config.presets import BARE_PRESET
 from ds_latent.config.schema import Config, LatentConfig, Precision
 from ds_latent.data.seen import read_seen
 from ds_latent.data.training_data import Validation
@@ -88,7 +88,7 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
     config, data, method = inputs.config, inputs.data, inputs.method
     source, is_trained = _source_spec(inputs), is_model_folder(Path(config.model.path))
     preset, last = config.sft.method if inputs.command == "sft" else None, source.settings.method
-    if inputs.command == "sft" and not preset and last not in (None, USUAL_PRESET):
+    if inputs.command == "sft" and not preset and last not in (None, BARE_PRESET):
         raise UserError(
             f"{config.model.path} was trained with `--method {last}`. Name that method again, "
             "or another."

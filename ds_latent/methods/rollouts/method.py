@@ -12,9 +12,10 @@ from ds_latent.methods.rollouts.anchor import AnchorLoss
 from ds_latent.methods.rollouts.records import KEYS
 from ds_latent.methods.rollouts.rollout import Rollout
 from ds_latent.model.decoding import Request
+from ds_latent.model.io.names import POLICY
 from ds_latent.model.io.weights import LM_PREFIX
 from ds_latent.model.noise import noise_key
-from ds_latent.model.spec import POLICY, ModelSpec
+from ds_latent.model.spec import ModelSpec
 from ds_latent.rewards.grading import Grader
 from ds_latent.rewards.scoring import Scorer
 from ds_latent.trainer.learner import Learner

@@ -23,15 +23,12 @@ from ds_latent.config.loading import flat_settings
 from ds_latent.config.schema import ModelConfig
 from ds_latent.data.seen import SEEN
 from ds_latent.model.explainer import Explainer
+from ds_latent.model.io.names import EXPLAINER, FORMAT, MANIFEST, METHOD_WEIGHTS, POLICY
 from ds_latent.model.io.weights import HEADS, LM_PREFIX, heads_of, load_heads, load_lm
 from ds_latent.model.policy import ATTRIBUTES, Policy
 from ds_latent.model.settings import ModelSettings, recorded_matcher
-from ds_latent.model.spec import EXPLAINER, POLICY, ModelSpec, loading
+from ds_latent.model.spec import ModelSpec, loading
 from ds_latent.model.stop_rules import StopHead
-
-FORMAT = 3
-MANIFEST = "ds_latent.json"
-METHOD_WEIGHTS = "method.safetensors"
 
 
 def is_model_folder(folder: Path) -> bool:
