@@ -24,6 +24,7 @@ from ds_latent.model.kernels.linear import pooled_gradients
 T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_ALIGNED = 8
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -187,8 +188,13 @@ class Engine:
         self._engine.destroy()
 
     def _weights(self) -> dict[str, Any]:
-        """Those that are trained."""
-        return {name: w for name, w in self.module.named_parameters() if w.requires_grad}
+        """Those that are trained, in the optimizer's order.
+
+        ZeRO lays them end to end. Odd sizes come last, so that the others start on 16 bytes, which
+        a GPU's fast products need.
+        """
+        trained = ((name, w) for name, w in self.module.named_parameters() if w.requires_grad)
+        return dict(sorted(trained, key=lambda pair: _size(pair[1]) % _ALIGNED != 0))
 
     def _masters(self) -> list[Tensor]:
         """The fp32 tensors that AdamW updates on this rank."""
@@ -228,6 +234,10 @@ class Engine:
             self.module.zero_grad()
 
 
+def _size(weight: Tensor) -> int:
+    return getattr(weight, "ds_numel", weight.numel())
+
+
 def _import_deepspeed() -> Any:
     """Late, because the import picks its accelerator by what World has put in the environment."""
     import deepspeed
@@ -235,8 +245,9 @@ def _import_deepspeed() -> Any:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # DeepSpeed's calls to torch are not for our users to update.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
-    # Otherwise every start on a CPU compiles a shared-memory extension.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Otherwise every start on a CPU compiles a shared-memory extension. Reading the attribute would
+    # run a compiler for each of DeepSpeed's ops.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
     if not deepspeed.comm.is_initialized():
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
     return deepspeed

@@ -248,3 +248,15 @@ def test_bf16_rounding_moves_no_ratio(on_ranks, recipe, bases, tmp_path, estimat
     assert (line["updates"], line["clipped_tokens"], line["kl_tokens"]) == (4, 0, 0)
     assert not line["clipped_latents"]
     assert line["grad_norm"] > 0
+
+
+def misaligned(world, settings):
+    with opened(world, "sft", settings) as trainer:
+        weights = trainer.run.learner.engine.module.named_parameters()
+        return [name for name, weight in weights if weight.dim() > 1 and weight.data_ptr() % 16]
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_every_matrix_starts_on_16_bytes(on_ranks, recipe, stage):
+    settings = recipe("sft", changes={"engine.zero_stage": stage, "engine.precision": "bf16"})
+    assert on_ranks(2, misaligned, settings) == [[], []]

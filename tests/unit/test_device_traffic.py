@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ds_latent.methods.grpo.objective import ByKind, LogProbs, rollout_losses
 from ds_latent.model.decoding import Request, decode
+from ds_latent.model.kernels.head import Picks, tune_head
 from ds_latent.model.replay import replay
 
 HOST = torch.device("cpu")
@@ -81,3 +82,32 @@ def test_decoding_waits_only_for_stop_decisions_and_tokens(reasoner):
     with Traffic() as traffic:
         explained = reasoner.explainer.explain(torch.zeros(20, 2, 32, device="meta"), [0], 5)
     assert traffic.waits == max(len(tokens) for tokens, _ in explained) + 1
+
+
+class Attentions(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.could_use_cudnn = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if "attention" in str(operation):
+            self.could_use_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return operation(*args, **(kwargs or {}))
+
+
+def test_attention_keeps_off_cudnn_and_leaves_the_setting_as_it_was(reasoner):
+    with Attentions() as calls:
+        reasoner.roll_out(requests_for(reasoner), 1.0)
+    assert set(calls.could_use_cudnn) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_device_s_loss_has_only_one_narrow_product_of_odd_width():
+    head = torch.nn.Linear(64, 128_259, bias=False, device="meta", dtype=torch.bfloat16)
+    tune_head(head)
+    hidden, rows = head.weight.new_zeros(1000, 64), torch.arange(1000)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        head(hidden, picks=Picks(rows, rows, 1, None))
+    widths = [e.input_shapes[2][1] for e in profile.events() if e.name == "aten::addmm"]
+    assert sum(widths) == 128_259
+    assert [width for width in widths if width % 128] == [3]

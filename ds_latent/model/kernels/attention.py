@@ -4,6 +4,8 @@ The LM sees one flat run of positions. Here alone they are regrouped by tree, wh
 names an architecture.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -114,7 +116,10 @@ def _mix(
         # A processor's backward pass takes three to five times as long in bf16.
         dtype = torch.float32 if queries.is_cpu and queries.requires_grad else queries.dtype
         inputs = (tensor.to(dtype) for tensor in (queries, keys, values, mask))
-        mixed = nn.functional.scaled_dot_product_attention(*inputs, dropout_p=dropout, scale=scale)
+        with _without_cudnn():
+            mixed = nn.functional.scaled_dot_product_attention(
+                *inputs, dropout_p=dropout, scale=scale
+            )
         return mixed.to(queries.dtype)
     # No fused kernel caps its scores or has sinks.
     scores = (queries @ keys.mT).float() * (scale or queries.shape[3] ** -0.5)
@@ -126,6 +131,18 @@ def _mix(
         scores = torch.cat([scores, column.view(shared, rows, 1).expand(trees, -1, -1, -1)], 3)
     shares = scores.softmax(3)[..., : keys.shape[2]].to(values.dtype)
     return nn.functional.dropout(shares, dropout) @ values
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN plans for 25 ms at each new shape, and most of ours are new. With a mask it can also
+    give NaN gradients (pytorch issue 196678). The user's choice among the other kernels stays."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _select(states: Tensor, rows: Tensor) -> Tensor:
