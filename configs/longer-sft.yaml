@@ -24,6 +24,7 @@ train:
 sft:
   method: packed-tokens
   stretch: true
+  explainer_weight: 1
 eval:
   every: 300
 engine:

@@ -17,6 +17,5 @@ train:
 sft:
   method: packed-tokens
   stretch: true
-  explainer_weight: 0  # An explainer of one layer makes a step half as long again.
 eval:
   every: 275

@@ -40,15 +40,19 @@ def _unnamed_method(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
         began = saved["config"]
         preset = flat_settings(PRESETS.get(began.get("sft.method")))
         return {key: began.get(key) for key in ("sft.method", *preset)}
-    if (manifest := Path(config.model.path, MANIFEST)).is_file():
+    folder = Path(config.model.path)
+    default: dict[str, Any] = {"sft.method": DEFAULT_PRESET}
+    if config.model.explainer or config.model.explainer_layers or (folder / EXPLAINER).is_dir():
+        default |= {"sft.explainer_weight": 1}
+    if (folder / MANIFEST).is_file():
         # Loading the folder will name any damage.
         with suppress(ValueError, KeyError, TypeError):
-            if files.read_manifest(manifest, FORMAT)["settings"]["method"] == DEFAULT_PRESET:
+            settings = files.read_manifest(folder / MANIFEST, FORMAT)["settings"]
+            if settings["method"] == DEFAULT_PRESET:
                 # The folder's own latent may have other options than the preset's.
-                return {"sft.method": DEFAULT_PRESET, "parts.latent": None, "latent.heads": None}
+                return default | {"parts.latent": None, "latent.heads": None}
         return {}
-    is_own = any(given.get(key) is not None for key in _OWN_METHOD)
-    return {} if is_own else {"sft.method": DEFAULT_PRESET}
+    return {} if any(given.get(key) is not None for key in _OWN_METHOD) else default
 
 
 def _lacks_explainer(config: Config) -> bool:

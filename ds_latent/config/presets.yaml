@@ -50,7 +50,7 @@ forced-codes:
 
 packed-tokens:
   latent: {heads: true}
-  sft: {forced_share: 1, transplant: true}
+  sft: {forced_share: 1, transplant: true, explainer_weight: 0}
   parts: {latent: {name: "ds_latent.parts:SoftTokens", places: 4}}
 
 # Controls: positions that carry nothing, and CODI's losses alone.

@@ -1,6 +1,6 @@
 """Self-training: a rollout that reaches the gold answer becomes a worked problem.
 
-The frozen explainer reads its thoughts as steps, and their codes are forced as in SFT. This is STaR
+Its thoughts are read as steps, and their codes are forced as in SFT. This is STaR
 (arXiv 2203.14465) on latents. A problem that comes with steps is taught those, which keeps chains
 that were right by luck from taking over. Prompts skip positions, as in stretched SFT.
 """
@@ -32,7 +32,7 @@ _PATIENCE = 10
 
 class SelfTraining(AnswerMethod):
     headline = "kept"
-    needs_explainer = True
+    needs_thoughts = True
     without_explainer = "self-training needs one to read the thoughts as steps"
     usual_head_lr_factor = 1.0
     trusts_explainer = True

@@ -49,6 +49,8 @@ class Decoded(NamedTuple):
     trace: Trace
     latent_noise: float | None
     """The mean standard deviation of its latents."""
+    spelling: list[list[int]] | None
+    """Each thought's tokens, if they were asked for and it drew all its latents itself."""
 
 
 @torch.no_grad()
@@ -58,13 +60,14 @@ def decode(
     requests: Sequence[Request],
     temperature: float | None,
     any_rank: AnyRank = bool,
+    spell: bool = False,
 ) -> list[Decoded]:
     """Each request is one tree. Without a temperature, take the mean latent and the likeliest
     stop and token."""
     prompt_ids, prompt_lengths = pack([request.prompt for request in requests])
     keys, samples = pack([request.noise_keys for request in requests])
     tree = torch.repeat_interleave(samples)
-    actions = _Actions(policy, limits, keys, temperature)
+    actions = _Actions(policy, limits, keys, temperature, spell)
     cache = TreeKVCache(policy.lm, len(requests))
     hidden = cache.extend(policy.embed(prompt_ids), trunks(prompt_lengths))
     hidden = take(hidden, (prompt_lengths.cumsum(0) - 1)[tree])
@@ -106,7 +109,12 @@ class _Actions:
     """
 
     def __init__(
-        self, policy: Policy, limits: RolloutLimits, keys: Tensor, temperature: float | None
+        self,
+        policy: Policy,
+        limits: RolloutLimits,
+        keys: Tensor,
+        temperature: float | None,
+        spell: bool,
     ) -> None:
         self.policy, self.limits, self.device = policy, limits, policy.lm.device
         self.keys = None if temperature is None else send(keys, self.device)
@@ -121,6 +129,8 @@ class _Actions:
         self.tokens = keys.new_zeros(len(keys), limits.max_tokens)
         self.n_latents, self.n_tokens, self.n_given = keys.new_zeros(3, len(keys))
         self.n_thoughts = torch.full_like(keys, _FREE)
+        self.spelt: list[tuple[Tensor, Tensor]] | None = [] if spell else None
+        """For each slot: the rows that drew a latent, and its tokens, [rows, places]."""
 
     def give(self, rows: slice, latents: Tensor) -> None:
         """These rows feed `latents`, [..., slots, width], in place of the first that they draw."""
@@ -141,9 +151,10 @@ class _Actions:
         at = send(rows, self.device)
         keys = None if self.keys is None else self.keys[at]
         distribution = self.policy.next_latent(hidden)
-        latents = distribution.mean
-        if keys is not None:
-            latents = distribution.sample(latent_noise(keys, slot, self.policy.width))
+        noise = None if keys is None else latent_noise(keys, slot, self.policy.width)
+        latents = distribution.mean if noise is None else distribution.sample(noise)
+        if self.spelt is not None:
+            self.spelt.append((rows, distribution.spelling(noise)))
         if (is_given := slot < self.n_given[rows]).any():
             latents = self.latents[at, slot].where(send(is_given, self.device)[:, None], latents)
         self.latents[at, slot] = latents
@@ -192,7 +203,7 @@ class _Actions:
                 self.token_log_probs,
             )
         )
-        results = []
+        results, spellings = [], self._spellings(n_latents)
         rollouts = ((request, key) for request in requests for key in request.noise_keys)
         for row, (request, key) in enumerate(rollouts):
             thoughts, length = n_latents[row] // self.limits.per_thought, n_tokens[row]
@@ -209,5 +220,17 @@ class _Actions:
             )
             has_noise = thoughts and self.policy.has_density
             noise = float(deviations[row, : n_latents[row]].mean()) if has_noise else None
-            results.append(Decoded(trajectory, trace, noise))
+            results.append(Decoded(trajectory, trace, noise, spellings[row]))
         return results
+
+    def _spellings(self, n_latents: list[int]) -> list[list[list[int]] | None]:
+        if self.spelt is None:
+            return [None] * len(n_latents)
+        size = self.limits.per_thought
+        thoughts: list[list[list[int]]] = [[[] for _ in range(n // size)] for n in n_latents]
+        for slot, (rows, spelt) in enumerate(self.spelt):
+            for row, tokens in zip(rows.tolist(), spelt.tolist(), strict=True):
+                if slot < n_latents[row]:
+                    thoughts[row][slot // size] += (t for t in tokens if t not in self.limits.eos)
+        given = self.n_given.tolist()
+        return [None if count else own for own, count in zip(thoughts, given, strict=True)]

@@ -21,7 +21,7 @@ class Generation:
     latent_noise: float | None = None
     """The mean standard deviation of its latents, where they have a density."""
     thoughts: list[str] | None = None
-    """Each thought as the explainer reads it; None where they were not decoded."""
+    """Each thought as the explainer reads it or its latents spell it; None where neither did."""
     truncated_thoughts: int = 0
     explain_logprob: float | None = None
     """The explainer's summed log-probability of what it wrote, averaged over the thoughts."""

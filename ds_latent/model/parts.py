@@ -135,6 +135,12 @@ class Latent(Part):
     """`forward` returns a `Gaussian`, or something with its methods. KL terms and the `score`
     estimator need that."""
 
+    @property
+    def spells(self) -> bool:
+        """Whether its distribution has `spelling(noise)`, [rows, places]: the tokens that each
+        latent stands for, padded with EOS. A model without an explainer reads thoughts by that."""
+        return False
+
     def forward(self, hidden: Tensor, lm: "PreTrainedModel") -> Tensor | Distribution:
         """From `hidden`, [rows, width]: the latents in that shape, or their distribution."""
         raise NotImplementedError

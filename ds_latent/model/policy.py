@@ -48,7 +48,7 @@ class Policy(nn.Module):
                 f"the latent {type(self.latent_head).__name__} should return a tensor of shape "
                 f"{list(hidden.shape)}, or a NamedTuple with such a `mean`"
             )
-        return type(found)(*(field.float() for field in found))
+        return type(found)(*(f.float() if f.is_floating_point() else f for f in found))
 
     def stop_log_probs(self, latents: Tensor, thought: Tensor, temperature: float) -> Tensor:
         """[rows, 2], from `latents` [rows, width] and the number of thoughts before each."""

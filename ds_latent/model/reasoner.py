@@ -27,9 +27,6 @@ from ds_latent.model.spec import ModelSpec
 
 Rows = TypeVar("Rows", Sequence[Request], Sequence[Generation], Tensor)
 
-# Each has logits over the whole vocabulary.
-_ANSWER_TOKENS_AT_ONCE = 1024
-
 
 class LatentReasoner(nn.Module):
     def __init__(self, spec: ModelSpec, policy: Policy, explainer: Explainer | None) -> None:
@@ -119,10 +116,8 @@ class LatentReasoner(nn.Module):
             generation.trajectory = replace(generation.trajectory, tokens=tokens)
         sizes = [len(g.trajectory.prompt) + g.n_latents + len(g.tokens) for g in generations]
         spec.check_fit([f"answer {number}" for number in range(1, len(sizes) + 1)], sizes)
-        longest = max(map(len, texts), default=1)
-        budget = min(self.token_budget, max(sizes, default=1) * _ANSWER_TOKENS_AT_ONCE // longest)
         totals: list[float] = []
-        for part in _slices(generations, max(sizes, default=1), budget):
+        for part in _slices(generations, max(sizes, default=1), self.token_budget):
             fed = torch.cat([g.latents for g in part]).flatten(0, 1).to(self.policy.lm.device)
             trajectories = [g.trajectory for g in part]
             scored = text_log_probs(self.policy, spec.limits, trajectories, fed)
@@ -139,22 +134,24 @@ class LatentReasoner(nn.Module):
     ) -> list[Generation]:
         """A generation for each noise key of each request. `spec` gives other limits than ours."""
         spec = spec or self.spec
+        read = spec.policy.decode
         trees = [tree for request in requests for tree in request.trees()]
         sizes = [len(t.prompt) + len(t.noise_keys) * spec.rollout_length for t in trees]
-        per_thought, generations = spec.settings.per_thought, []
+        per_thought, spells, generations = spec.settings.per_thought, spec.spells_thoughts, []
         for part in _slices(trees, max(sizes, default=1), self.token_budget, any_rank):
-            decoded = decode(self.policy, spec.limits, part, temperature, any_rank)
+            decoded = decode(self.policy, spec.limits, part, temperature, any_rank, spells)
             generations += [
                 Generation(
-                    output=spec.policy.decode(trajectory.tokens),
+                    output=read(trajectory.tokens),
                     truncated=not spec.policy.is_finished(trajectory.tokens),
                     n_latents=trajectory.n_thoughts * per_thought,
                     trajectory=trajectory,
                     trace=trace,
                     latent_noise=noise,
+                    thoughts=None if spelt is None else [read(tokens).strip() for tokens in spelt],
                     per_thought=per_thought,
                 )
-                for trajectory, trace, noise in decoded
+                for trajectory, trace, noise, spelt in decoded
             ]
             if task:
                 task.done = len(generations)

@@ -30,6 +30,8 @@ class Mixture(NamedTuple):
     """[rows, places, top]: the likeliest tokens' logits."""
     vectors: Tensor
     """[rows, places, top, width]: their embeddings, as their place writes them."""
+    tokens: Tensor
+    """[rows, places, top]"""
     temperature: Tensor
     """[rows, 1, 1]"""
 
@@ -38,11 +40,19 @@ class Mixture(NamedTuple):
         return self._mixed(self.scores)
 
     def sample(self, noise: Tensor) -> Tensor:
+        return self._mixed(self._noisy(noise))
+
+    def spelling(self, noise: Tensor | None) -> Tensor:
+        """[rows, places]: the heaviest token of the sample with this noise, or of the mean."""
+        scores = self.scores if noise is None else self._noisy(noise)
+        return self.tokens.gather(2, scores.argmax(2, keepdim=True)).squeeze(2)
+
+    def _noisy(self, noise: Tensor) -> Tensor:
         # A model with fewer dimensions than scores uses its noise again.
         columns = torch.arange(math.prod(self.scores.shape[1:]), device=noise.device)
         normal = noise[:, columns % noise.shape[1]].view_as(self.scores)
         gumbel = -(-torch.special.log_ndtr(normal)).log()
-        return self._mixed(self.scores + gumbel.clamp(*_GUMBEL_RANGE))
+        return self.scores + gumbel.clamp(*_GUMBEL_RANGE)
 
     def _mixed(self, scores: Tensor) -> Tensor:
         weights = (scores / self.temperature).softmax(-1)
@@ -64,6 +74,11 @@ class SoftTokens(CodedLatent):
             raise UserError("SoftTokens: `temperature` should be a number above 0")
         self.places, self.top, self.temperature = places, top, temperature
 
+    @property
+    def spells(self) -> bool:
+        """One place mixes several of a step's tokens, and cannot spell it."""
+        return self.places > 1
+
     @torch.no_grad()
     def build(self, width: int) -> None:
         if self.places == 1:
@@ -83,9 +98,8 @@ class SoftTokens(CodedLatent):
         scores, tokens = logits.topk(min(self.top, logits.shape[1]))
         shape = len(hidden), self.places, scores.shape[1]
         temperature = scores.new_full((len(hidden), 1, 1), self.temperature)
-        return Mixture(
-            scores.view(shape), self._written(embed(lm, tokens.view(shape))), temperature
-        )
+        scores, tokens = scores.view(shape), tokens.view(shape)
+        return Mixture(scores, self._written(embed(lm, tokens)), tokens, temperature)
 
     def codes(self, shares: Sequence[Share], lm: PreTrainedModel) -> Distribution:
         tokens, slots, weights = self._gold(shares)

@@ -54,6 +54,11 @@ class ModelSpec:
         """A loop of its own draws each latent from other inputs than those that end up fed."""
         return self.latent.has_density and "loop" not in self.parts
 
+    @property
+    def spells_thoughts(self) -> bool:
+        """It has no explainer, and its latents say which tokens they stand for."""
+        return not self.explainer and self.latent.spells and "loop" not in self.parts
+
     def differing_parts(self, other: "ModelSpec") -> tuple[str, ...]:
         """The kinds of part that the two do not have in the same class with the same options."""
 

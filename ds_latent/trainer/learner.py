@@ -154,7 +154,7 @@ class Learner:
         )
         self.engine = self._start(trained, trainable=True)
         self.explainer_engine: Engine | None = None
-        if not (method.needs_explainer or method.wants_explainer):
+        if not (method.needs_explainer or method.needs_thoughts or method.wants_explainer):
             reasoner.explainer = None
         elif method.trains_explainer:
             self.explainer_engine = self.engine

@@ -73,6 +73,8 @@ class Method(Part):
 
     # `configure` may change these.
     needs_explainer = False
+    needs_thoughts = False
+    """As text: from the explainer, or from latents that spell them."""
     wants_explainer = False
     """It reads thoughts if the model has an explainer, and does without one too."""
     trains_explainer = False

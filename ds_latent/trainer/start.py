@@ -158,7 +158,12 @@ def _resumed_start(inputs: Inputs, checkpoint: Checkpoint) -> Start:
 def _check(inputs: Inputs, start: Start, spec: ModelSpec) -> None:
     """`spec` is at the last stage that the run reaches."""
     data, method, evaluated = inputs.data, inputs.method, start.validation(inputs).problems
-    if method.needs_explainer:
+    lacks_thoughts = method.needs_thoughts and not spec.spells_thoughts
+    if method.needs_explainer or lacks_thoughts:
+        if not spec.explainer:
+            raise UserError(
+                f"{start.config.model.path} has no explainer: {method.without_explainer}"
+            )
         explanation_room(spec)
     spec.check_fit([problem.origin for problem in data.train], method.lengths(data, spec))
     spec.check_questions([p.origin for p in evaluated], [p.question for p in evaluated])
@@ -182,7 +187,8 @@ def _source_spec(inputs: Inputs) -> ModelSpec:
         for source in filter(None, (model.path, model.explainer)):
             if model.lora_rank and has_no_weights(source):
                 raise UserError(f"model.lora_rank: {source} holds no weights to adapt")
-        explainer = explainer_source(model) if method.needs_explainer else None
+        reads = method.needs_explainer or method.needs_thoughts
+        explainer = explainer_source(model) if reads else None
         return ModelSpec.of_language_models(model.path, explainer, model.explainer_layers)
     spec = read_spec(Path(model.path))
     if method.needs_explainer and method.trains_explainer and not spec.explainer:
@@ -193,8 +199,6 @@ def _source_spec(inputs: Inputs) -> ModelSpec:
                 "brings its own explainer" if spec.explainer else "gets no explainer in this run"
             )
             raise UserError(f"model.{key}: the model folder {model.path} {cause}")
-    if method.needs_explainer and not spec.explainer:
-        raise UserError(f"{model.path} has no explainer: {method.without_explainer}")
     # One that should learn along and does not would misread the new thoughts.
     is_left_behind = method.trains_explainer and not method.needs_explainer
     return replace(spec, explainer=None) if is_left_behind else spec

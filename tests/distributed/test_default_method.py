@@ -6,7 +6,9 @@ import pytest
 from support import tiny
 from support.runs import assert_same_run, metrics, train
 
+from ds_latent import LatentReasoner
 from ds_latent.api.arguments import make_job
+from ds_latent.common.errors import SharedError
 from ds_latent.config.presets import DEFAULT_PRESET
 from ds_latent.data.problems import Problem
 from ds_latent.methods.sft.transplant import ends_with_answer
@@ -91,3 +93,26 @@ def test_an_answer_that_no_step_holds_stays_behind_its_question(on_ranks, plain,
     first = metrics(tmp_path / "run")[0]
     assert first["text_loss"] > 0
     assert not first["transplant_loss"]
+
+
+def test_spelt_thoughts_are_the_worked_steps_and_reach_rewards(on_ranks, plain, recipe, tmp_path):
+    rows = tiny.arithmetic(4)
+    data = {"data.train": str(tiny.write_rows(tmp_path / "four.jsonl", rows))}
+    on_ranks(1, train, "sft", plain("run", data | {"train.steps": 120, "train.lr": 0.01}))
+    said = LatentReasoner.from_pretrained(tmp_path / "run/model").generate(
+        [row["question"] for row in rows]
+    )
+    assert [one.thoughts for one in said] == [row["steps"] for row in rows]
+    rl = data | {"model.path": str(tmp_path / "run/model"), "train.steps": 1}
+    on_ranks(
+        2, train, "rl", recipe("rl", "rl", rl | {"reward.coherence": 1, "engine.zero_stage": 3})
+    )
+    assert metrics(tmp_path / "rl")[0]["coherence"] > 0.5
+    with pytest.raises(SharedError, match="has no explainer"):
+        on_ranks(1, train, "rl", recipe("rl", "anchored", rl | {"rl.anchor_weight": 1}))
+
+
+def test_naming_an_explainer_gives_one_and_further_sft_keeps_it(on_ranks, plain, tmp_path):
+    on_ranks(1, train, "sft", plain("first", {"model.explainer_layers": 1}))
+    on_ranks(1, train, "sft", plain("run", {"model.path": str(tmp_path / "first/model")}))
+    assert (tmp_path / "run/model/explainer").is_dir()

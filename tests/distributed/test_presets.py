@@ -176,10 +176,11 @@ def test_soft_tokens_decode_as_the_reference_does(preset):
     with torch.no_grad():
         policy.latent_head.shifts[1].weight.normal_()
         policy.stop_head.start_patient()
-        prompt, latents = latent_reference.prompt_of(reasoner, "5-2"), []
+        prompt, latents, likeliest = latent_reference.prompt_of(reasoner, "5-2"), [], []
         for _ in range(2 * CAP):
             tops = slow.place_logits(policy, prompt + latents).topk(10)
             vectors = policy.lm.get_input_embeddings()(tops.indices)
+            likeliest += tops.indices[:, 0].tolist()
             latents.append(
                 slow.superposed(policy, (tops.values.softmax(-1)[..., None] * vectors).sum(1))
             )
@@ -187,6 +188,11 @@ def test_soft_tokens_decode_as_the_reference_does(preset):
     torch.testing.assert_close(said.latents.flatten(0, 1), torch.stack(latents))
     one, other = reasoner.generate("5-2", temperature=0.01, samples=2, max_thoughts=CAP)
     assert not torch.allclose(one.latents, other.latents)
+    tokenizer = reasoner.spec.policy.tokenizer
+    spelt = [[t for t in likeliest[n : n + 8] if t != tokenizer.eos_token_id] for n in (0, 8)]
+    assert said.thoughts == [tokenizer.decode(tokens).strip() for tokens in spelt]
+    assert one.thoughts != other.thoughts
+    assert reasoner.generate("5-2", latents=[said.latents])[0].thoughts is None
 
 
 @pytest.mark.parametrize("cap", [2, 3])

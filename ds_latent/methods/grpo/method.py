@@ -70,7 +70,8 @@ class Grpo(RolloutMethod):
         if self.anchor_weight and config.rl.latent_gradient in ("score", "none"):
             raise UserError("rl.anchor_weight needs rl.latent_gradient pathwise or mixed")
         self.diagnosis = Diagnosis(self.scorer.parts)
-        self.needs_explainer = self.scorer.reads_thoughts or bool(self.anchor_weight)
+        self.needs_explainer = bool(self.anchor_weight)
+        self.needs_thoughts = self.scorer.reads_thoughts or self.needs_explainer
         self.needs_reference = bool(config.rl.kl_weight)
 
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
@@ -95,7 +96,7 @@ class Grpo(RolloutMethod):
         output, steps = text_after_thoughts((), problem.answer or "0"), list(problem.steps or ())
         (tokens,) = spec.policy.encode_targets([output])
         latents = torch.randn(len(steps), spec.settings.per_thought, spec.policy.config.hidden_size)
-        gold = _Gold(output, tokens, steps if self.needs_explainer else None, len(steps), latents)
+        gold = _Gold(output, tokens, steps if self.needs_thoughts else None, len(steps), latents)
         reward, *_ = self.scorer([(problem, gold)] * size, size)
         parts = ", ".join(
             f"{key} {value}" for key, value in reward.parts.items() if value is not None
