@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_latent.common import files
+from ds_latent.common.errors import UserError
 from ds_latent.config.loading import flat_settings
 from ds_latent.config.presets import DEFAULT_PRESET, PRESETS
 from ds_latent.config.schema import Command, Config
@@ -30,7 +31,10 @@ _OWN_METHOD = (
 def starting_defaults(command: Command, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     """Settings to go under the `given` ones, which made `config`."""
     if command == "sft":
-        return {} if config.sft.method else _unnamed_method(config, given)
+        # The run's start names whatever is wrong with a manifest, once for all ranks.
+        with suppress(UserError, ValueError, KeyError, TypeError):
+            return {} if config.sft.method else _unnamed_method(config, given)
+        return {}
     reader = "reward.coherence" if config.rl.objective == "grpo" else "rl.anchor_weight"
     return {reader: 0} if _lacks_explainer(config) else {}
 
@@ -45,13 +49,10 @@ def _unnamed_method(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     if config.model.explainer or config.model.explainer_layers or (folder / EXPLAINER).is_dir():
         default |= {"sft.explainer_weight": 1}
     if (folder / MANIFEST).is_file():
-        # Loading the folder will name any damage.
-        with suppress(ValueError, KeyError, TypeError):
-            settings = files.read_manifest(folder / MANIFEST, FORMAT)["settings"]
-            if settings["method"] == DEFAULT_PRESET:
-                # The folder's own latent may have other options than the preset's.
-                return default | {"parts.latent": None, "latent.heads": None}
-        return {}
+        settings = files.read_manifest(folder / MANIFEST, FORMAT)["settings"]
+        # The folder's own latent may have other options than the preset's.
+        own = {"parts.latent": None, "latent.heads": None}
+        return default | own if settings.get("method") == DEFAULT_PRESET else {}
     return {} if any(given.get(key) is not None for key in _OWN_METHOD) else default
 
 

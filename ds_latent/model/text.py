@@ -80,7 +80,7 @@ class LMSpec:
         return [type(tokenizer).__name__, own]
 
     def is_finished(self, tokens: list[int]) -> bool:
-        return tokens[-1] in self.eos
+        return bool(tokens) and tokens[-1] in self.eos
 
     def render_chat(self, system: str | None) -> str:
         """Rendered once and stored, since some chat templates print today's date."""

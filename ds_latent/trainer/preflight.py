@@ -165,6 +165,8 @@ def never_ending(reasoner: LatentReasoner) -> Iterator[None]:
 
     def forbid(choices: Sequence[int]) -> Any:
         def hook(_: object, __: object, logits: Tensor) -> Tensor:
+            if logits.dim() == 1:  # Known tokens are being scored.
+                return logits
             fill = logits.index_fill if logits.requires_grad else logits.index_fill_
             return fill(-1, torch.tensor(choices, device=logits.device), NEVER)
 

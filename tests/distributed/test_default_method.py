@@ -98,7 +98,9 @@ def test_an_answer_that_no_step_holds_stays_behind_its_question(on_ranks, plain,
 def test_spelt_thoughts_are_the_worked_steps_and_reach_rewards(on_ranks, plain, recipe, tmp_path):
     rows = tiny.arithmetic(4)
     data = {"data.train": str(tiny.write_rows(tmp_path / "four.jsonl", rows))}
-    on_ranks(1, train, "sft", plain("run", data | {"train.steps": 120, "train.lr": 0.01}))
+    by_heart = {"train.steps": 120, "train.lr": 0.01}
+    by_heart["model.path"] = str(tiny.write_lm(tmp_path / "lm", eos_token_id=0))
+    on_ranks(1, train, "sft", plain("run", data | by_heart))
     said = LatentReasoner.from_pretrained(tmp_path / "run/model").generate(
         [row["question"] for row in rows]
     )

@@ -189,7 +189,8 @@ def test_soft_tokens_decode_as_the_reference_does(preset):
     one, other = reasoner.generate("5-2", temperature=0.01, samples=2, max_thoughts=CAP)
     assert not torch.allclose(one.latents, other.latents)
     tokenizer = reasoner.spec.policy.tokenizer
-    spelt = [[t for t in likeliest[n : n + 8] if t != tokenizer.eos_token_id] for n in (0, 8)]
+    ends = reasoner.spec.policy.eos
+    spelt = [[t for t in likeliest[n : n + 8] if t not in ends] for n in (0, 8)]
     assert said.thoughts == [tokenizer.decode(tokens).strip() for tokens in spelt]
     assert one.thoughts != other.thoughts
     assert reasoner.generate("5-2", latents=[said.latents])[0].thoughts is None

@@ -37,7 +37,8 @@ def test_a_study_stops_continues_and_reports_its_own_runs(tmp_path):
         wait_until(lambda: list(tmp_path.glob("demo/*/result.json")))
         job.terminate()
         assert job.wait() == 75
-    written = {file: file.stat().st_mtime for file in tmp_path.glob("demo/*/result.json")}
+    logs = (file.with_name("train.log") for file in tmp_path.glob("demo/*/result.json"))
+    written = {file: file.stat().st_mtime for file in logs}
     assert len(written) < 4
 
     (line,) = json.loads(execute(*command, "--json").splitlines()[-1])["short"]

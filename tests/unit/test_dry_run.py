@@ -22,6 +22,8 @@ def test_a_dry_run_shows_an_example_without_weights(bases, tmp_path, capsys):
     settings |= {"data.columns.question": "{start}{rest}", "prompt.max_answer_tokens": 9}
     words = [*flags(settings | {"train.steps": 4, "train.batch_size": 2}), "--dry-run"]
     assert main(["sft", *words]) == 0
+    assert "Method: packed-tokens\n" in capsys.readouterr().out
+    assert main(["sft", *words, "--method", "atp-latent"]) == 0
     output = capsys.readouterr().out
     for part in (
         "(0.5 steps an epoch)",

@@ -113,8 +113,8 @@ def _mix(
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
     cap, sinks = options.get("softcap"), options.get("s_aux")
     if cap is None and sinks is None:
-        # A processor's backward pass takes three to five times as long in bf16.
-        dtype = torch.float32 if queries.is_cpu and queries.requires_grad else queries.dtype
+        # A processor takes longer in bf16, and up to five times as long for the backward pass.
+        dtype = torch.float32 if queries.is_cpu else queries.dtype
         inputs = (tensor.to(dtype) for tensor in (queries, keys, values, mask))
         with _without_cudnn():
             mixed = nn.functional.scaled_dot_product_attention(
