@@ -2,7 +2,7 @@
 
     python examples/loss_term.py MODEL DATA RUN [SETTINGS.yaml]
 
-or, with any recipe: ds-latent sft ... --parts.losses examples/loss_term.py:ResultProbe
+or: ds-latent sft --method atp-latent ... --parts.losses examples/loss_term.py:ResultProbe
 """
 
 import re
@@ -38,5 +38,6 @@ if __name__ == "__main__":
     # The deepspeed launcher adds --local_rank.
     model, data, run, *more = (word for word in sys.argv[1:] if not word.startswith("--"))
     settings = {"model.path": model, "data.train": data, "run.dir": run, "train.steps": 300}
-    result = train("sft", [settings, *more], parts=[ResultProbe()])
+    # The default method feeds gold codes, through which no gradient reaches the transformer.
+    result = train("atp-latent", [settings, *more], parts=[ResultProbe()])
     print(f"{result.model}: accuracy {result.evaluation['accuracy']:.1%}")

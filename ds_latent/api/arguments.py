@@ -73,8 +73,7 @@ def make_job(
         if rows is not None:
             own[key] = rows if is_source(rows) else IN_MEMORY
     config = load_config(command, *layers, own)
-    named = {key: value for layer in (*layers, own) for key, value in layer.items()}
-    if defaults := starting_defaults(command, config, named):
+    if defaults := starting_defaults(command, config):
         # A stored config.yaml says `method: null`.
         preset = {key: defaults[key] for key in defaults.keys() & {"sft.method"}}
         config = load_config(command, defaults, *layers, own, preset)

@@ -1,6 +1,5 @@
 """Defaults that depend on what a run starts from: a checkpoint, a model folder or a plain LM."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from ds_latent.common import files
 from ds_latent.common.errors import UserError
 from ds_latent.config.loading import flat_settings
 from ds_latent.config.presets import DEFAULT_PRESET, PRESETS
-from ds_latent.config.schema import Command, Config
+from ds_latent.config.schema import SETTINGS, Command, Config, PartConfig
 from ds_latent.model.io.names import EXPLAINER, FORMAT, MANIFEST, POLICY
 from ds_latent.runs.checkpoints import FROZEN, Checkpoints
 
@@ -19,7 +18,6 @@ _OWN_METHOD = (
     "parts.latent",
     "parts.loop",
     "latent.heads",
-    "sft.forced_share",
     "sft.first_stage",
     "sft.last_stage",
     "sft.steps_per_stage",
@@ -28,32 +26,52 @@ _OWN_METHOD = (
 )
 
 
-def starting_defaults(command: Command, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings to go under the `given` ones, which made `config`."""
+def starting_defaults(command: Command, config: Config) -> dict[str, Any]:
+    """Settings to go under those that made `config`."""
     if command == "sft":
-        # The run's start names whatever is wrong with a manifest, once for all ranks.
-        with suppress(UserError, ValueError, KeyError, TypeError):
-            return {} if config.sft.method else _unnamed_method(config, given)
-        return {}
+        return _method_defaults(config)
     reader = "reward.coherence" if config.rl.objective == "grpo" else "rl.anchor_weight"
     return {reader: 0} if _lacks_explainer(config) else {}
 
 
-def _unnamed_method(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-    if saved := Checkpoints(config.run.dir).newest_state():
-        began = saved["config"]
-        preset = flat_settings(PRESETS.get(began.get("sft.method")))
-        return {key: began.get(key) for key in ("sft.method", *preset)}
-    folder = Path(config.model.path)
-    default: dict[str, Any] = {"sft.method": DEFAULT_PRESET}
-    if config.model.explainer or config.model.explainer_layers or (folder / EXPLAINER).is_dir():
-        default |= {"sft.explainer_weight": 1}
-    if (folder / MANIFEST).is_file():
-        settings = files.read_manifest(folder / MANIFEST, FORMAT)["settings"]
+def _method_defaults(config: Config) -> dict[str, Any]:
+    """The same whether the method is named, or is the one that would be taken anyway."""
+    named, folder = config.sft.method, Path(config.model.path)
+    began, trained_by = _stored(config)
+    if began:
+        if named not in (None, method := began.get("sft.method")):
+            return {}
+        return {key: began.get(key) for key in ("sft.method", *flat_settings(PRESETS.get(method)))}
+    usual = trained_by if (folder / MANIFEST).is_file() else _for_plain_lm(config)
+    if (named or usual) != DEFAULT_PRESET:
+        return {}
+    defaults: dict[str, Any] = {"sft.method": DEFAULT_PRESET}
+    if trained_by == DEFAULT_PRESET:
         # The folder's own latent may have other options than the preset's.
-        own = {"parts.latent": None, "latent.heads": None}
-        return default | own if settings.get("method") == DEFAULT_PRESET else {}
-    return {} if any(given.get(key) is not None for key in _OWN_METHOD) else default
+        defaults |= {"parts.latent": None, "latent.heads": None}
+    if config.model.explainer or config.model.explainer_layers or (folder / EXPLAINER).is_dir():
+        defaults |= {"sft.explainer_weight": 1}
+    return defaults
+
+
+def _stored(config: Config) -> tuple[dict[str, Any] | None, str | None]:
+    """The settings that the run began with if it has saved, or else its model folder's method."""
+    # The run's start names whatever is wrong with a manifest, once for all ranks.
+    with suppress(UserError, OSError, ValueError, KeyError, TypeError):
+        if state := Checkpoints(config.run.dir).newest_state():
+            return state["config"], None
+        manifest = files.read_manifest(Path(config.model.path, MANIFEST), FORMAT)
+        return None, manifest["settings"]["method"]
+    return None, None
+
+
+def _for_plain_lm(config: Config) -> str | None:
+    given = config.flat()
+    preset = PartConfig.model_validate(PRESETS[DEFAULT_PRESET]["parts"]["latent"])
+    if config.parts.latent and config.parts.latent.name == preset.name:
+        given["parts.latent"] = None
+    is_own = any(given[key] != SETTINGS[key].default for key in _OWN_METHOD)
+    return None if is_own else DEFAULT_PRESET
 
 
 def _lacks_explainer(config: Config) -> bool:

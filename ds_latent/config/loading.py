@@ -78,6 +78,7 @@ def beyond_preset(config: Config) -> dict[str, Any]:
     own = load_config("sft", {key: value for key, value in given.items() if key not in keys}).flat()
     # Without a value of the preset's, a start fills these in.
     left_open = {key for key in keys if own[key] is None and not key.startswith("parts.")}
+    left_open |= {key for key in keys if given[key] is None}
     return {key: given[key] for key in sorted(keys - left_open) if given[key] != own[key]}
 
 

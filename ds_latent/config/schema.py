@@ -207,7 +207,8 @@ class TrainConfig(Section):
 
 class LatentConfig(Section):
     per_thought: Count | None = None
-    """Latents in a thought. Default: the model folder's, or 2."""
+    """Latents in a thought. Default: the model folder's, or 2; for packed tokens, more if the
+    data's steps need it."""
     max_thoughts: Whole | None = None
     """The most thoughts in a rollout; 0 answers at once. Default: the model folder's, or 10.
     In RL, the default is the stage that the model reached."""
@@ -248,9 +249,9 @@ class PromptConfig(Section):
 
 class SftConfig(Section):
     method: str | None = None
-    """A preset of other settings, which yours override; `--method` for short. Default: a resumed
-    run's own, or packed-tokens. There is none if you set a latent, a loop, a method, latent.heads,
-    sft.forced_share or the stages yourself; the other settings' own defaults are atp-latent."""
+    """A preset of other settings, which yours override; `--method` for short. The defaults given
+    for those settings are atp-latent's. Default: a resumed run's own, or packed-tokens; none if
+    you set a latent, a loop, a method, latent.heads or the stages yourself."""
     curriculum: bool = True
     """false trains at the last stage alone, whatever the first is."""
     first_stage: Whole | None = None

@@ -165,7 +165,8 @@ class LatentReasoner(nn.Module):
     ) -> None:
         """Decode the generations' thoughts into them."""
         text, settings = self.spec.explainer, self.spec.settings
-        assert self.explainer and text
+        if not (self.explainer and text):
+            raise UserError("this model has no explainer")
         per_thought, limit = settings.per_thought, settings.max_explanation_tokens
         fed = [g.trace.latents[: g.n_latents] for g in generations if g.trace]
         latents = np.concatenate([np.empty((0, self.policy.width), np.float32), *fed])

@@ -11,8 +11,7 @@ train:
   lr: 2.0e-3
   warmup_steps: 20
 sft:
-  forced_share: 1
-  transplant: true
+  method: forced-codes
 eval:
   every: 200
 engine:

@@ -95,6 +95,10 @@ class Method(Part):
         """The latent, stop rule or loop that a plain LM gets, unless the user gives another."""
         return []
 
+    def fit(self, config: Config, data: TrainingData, spec: ModelSpec) -> ModelSpec:
+        """Suit a model that has never thought to the data."""
+        return spec
+
     def plan(
         self,
         config: Config,

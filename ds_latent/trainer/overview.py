@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ds_latent.config.loading import beyond_preset
+from ds_latent.config.presets import BARE_PRESET
 from ds_latent.data.training_data import Validation
 from ds_latent.model.io.weights import has_no_weights
 from ds_latent.trainer.inputs import Inputs
@@ -31,6 +32,8 @@ def overview(inputs: Inputs, start: Start, validation: Validation) -> Iterator[s
     if inputs.command == "sft" and config.sft.method:
         changes = ", ".join(f"{key} {value}" for key, value in beyond_preset(config).items())
         yield f"Method: {config.sft.method}" + f", but with {changes}" * bool(changes)
+    elif inputs.command == "sft" and not config.parts.method:
+        yield f"Method: no preset, which is {BARE_PRESET} but for your settings"
     if records := start.settings.parts:
         yield "Parts: " + ", ".join(f"{key} {record.name}" for key, record in records.items())
     for kind in start.replaced:

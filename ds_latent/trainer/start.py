@@ -93,7 +93,8 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
             f"{config.model.path} was trained with `--method {last}`. Name that method again, "
             "or another."
         )
-    spec = _configured(source, config, preset, has_thought=is_trained and source.settings.stage > 0)
+    has_thought = is_trained and source.settings.stage > 0
+    spec = _configured(source, config, preset, has_thought)
     inputs.grader.require_choice(config.model.path, source.settings.matcher, "reward.matcher")
     inherited = {kind: r for kind, r in source.settings.parts.items() if kind in MODEL_KINDS}
     if preset not in (None, last) or not is_trained:
@@ -106,6 +107,8 @@ def fresh_start(inputs: Inputs, auto_precision: Precision) -> tuple[Start, Model
     )
     seen = data.seen_by(source.seen, settings.hold_outs)
     spec = _with_parts(replace(spec, settings=settings, seen=seen), inputs)
+    spec = spec if has_thought else method.fit(config, data, spec)
+    settings = spec.settings
 
     stage = settings.stage if is_trained else None
     plan, known = method.plan(config, data, inputs.order, spec, stage)

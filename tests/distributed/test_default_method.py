@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import tiny
-from support.runs import assert_same_run, metrics, train
+from support.runs import assert_same_run, metrics, train, untrained
 
 from ds_latent import LatentReasoner
 from ds_latent.api.arguments import make_job
@@ -78,6 +78,11 @@ def test_further_sft_keeps_the_model_s_method_and_options(on_ranks, plain, model
         ("Thus Sally is a wumpus.", "Sally is a wumpus.", True),
         ("<<48+124=172>>", "72", False),
         ("<<72+1=73>>", "72", False),
+        ("<<3-8=-5>>", "5", False),
+        ("<<1/2=0.5>>", "5", False),
+        ("<<500*2=1000>>", "1,000", True),
+        ("<<9*2=18.00>>", "18", True),
+        ("She has 3 + 4 = 7 clips.", "7", True),
         ("A train needs 9 hours", "A", False),
         ("Every impus is a wumpus.", "Sally is a wumpus.", False),
     ],
@@ -118,3 +123,27 @@ def test_naming_an_explainer_gives_one_and_further_sft_keeps_it(on_ranks, plain,
     on_ranks(1, train, "sft", plain("first", {"model.explainer_layers": 1}))
     on_ranks(1, train, "sft", plain("run", {"model.path": str(tmp_path / "first/model")}))
     assert (tmp_path / "run/model/explainer").is_dir()
+
+
+def test_naming_the_method_that_would_be_taken_changes_nothing(on_ranks, plain, tmp_path):
+    def assert_same(name, changes):
+        named = plain(name, changes | {"sft.method": DEFAULT_PRESET})
+        assert make_job("sft", named).config == make_job("sft", plain(name, changes)).config
+
+    wider = {"name": "ds_latent.parts:SoftTokens", "places": 8}
+    own = {"model.explainer_layers": 1, "parts.latent": wider, "sft.forced_share": 0.5}
+    assert_same("first", own)
+    on_ranks(1, train, "sft", plain("first", own))
+    assert_same("first", {})
+    assert_same("further", {"model.path": str(tmp_path / "first/model")})
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, 5), (3, 3)])
+def test_a_thought_gets_room_for_the_data_s_steps(plain, tmp_path, given, expected):
+    def row(terms):
+        return {"question": "1", "steps": [f"<<{'+'.join('1' * terms)}=8>>"], "answer": "8"}
+
+    # Of 7, 19 and 41 tokens.
+    data = tiny.write_rows(tmp_path / "long.jsonl", [row(2)] * 80 + [row(8)] * 18 + [row(19)] * 2)
+    settings = plain("run", {"data.train": str(data), "latent.per_thought": given})
+    assert untrained(settings | {"latent.max_thoughts": 2}).spec.settings.per_thought == expected

@@ -44,6 +44,7 @@ def coded(recipe, bases, tmp_path):
         "prompt.max_answer_tokens": 4,
         "prompt.max_explanation_tokens": 4,
         "sft.first_stage": None,
+        "sft.method": "atp-latent",
         "sft.forced_share": 0.5,
         "sft.transplant": True,
     }

@@ -34,9 +34,7 @@ from ds_latent.trainer.schedules import Plan
 
 class Grpo(RolloutMethod):
     headline = "reward"
-    without_explainer = (
-        "set reward.coherence to 0, and use no anchor and no other reward that reads thoughts"
-    )
+    without_explainer = "set reward.coherence to 0, and use no other reward that reads thoughts"
 
     def step(self, learner: Learner, step: Step) -> Outcome:
         world, own = learner.world, self.collect(learner, step)

@@ -25,7 +25,6 @@ from ds_latent.trainer.terms import Example
 class Likelihood(AnswerMethod):
     usual_anchor_weight = 1.0
     wants_explainer = True
-    without_explainer = "set rl.anchor_weight to 0"
 
     def step(self, learner: Learner, step: Step) -> Outcome:
         rollouts = gather_rollouts(learner.world, self.collect(learner, step))

@@ -66,6 +66,7 @@ class RolloutMethod(Method):
         self.anchor_weight = self.usual_anchor_weight if weight is None else weight
         if self.anchor_weight:
             self.losses["anchor_loss"] = AnchorLoss(self.anchor_weight)
+            self.without_explainer = "set rl.anchor_weight to 0; sft.explainer_weight trains one"
 
     def plan(
         self,

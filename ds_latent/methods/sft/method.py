@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ds_latent.common.averages import mean
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config, SftConfig
 from ds_latent.data.outputs import answered, worked
@@ -19,7 +20,13 @@ from ds_latent.data.training_data import TrainingData
 from ds_latent.methods.losses import ExplainerLoss, PriorLoss, StopLoss, TextLoss
 from ds_latent.methods.sft.curriculum import plan_curriculum, stage_range
 from ds_latent.methods.sft.examples import divide_steps, make_examples
-from ds_latent.methods.sft.forcing import CodeLoss, crowding, force_codes, require_codes
+from ds_latent.methods.sft.forcing import (
+    CodeLoss,
+    crowding,
+    force_codes,
+    require_codes,
+    with_room_for_steps,
+)
 from ds_latent.methods.sft.stretching import join_problems, skip_positions
 from ds_latent.methods.sft.transplant import Hosts, TransplantLoss, ends_with_answer
 from ds_latent.methods.spelling import check_mark, check_worked
@@ -34,6 +41,8 @@ from ds_latent.trainer.lengths import explanation_room, token_counts
 from ds_latent.trainer.method import Method, Outcome, Step
 from ds_latent.trainer.schedules import Plan
 from ds_latent.trainer.terms import Example, LossTerm
+
+_SAMPLE = 1000
 
 
 class Sft(Method):
@@ -92,6 +101,9 @@ class Sft(Method):
     def model_parts(self, config: Config) -> list[Part]:
         return [CodeHead()] if config.sft.forced_share else []
 
+    def fit(self, config: Config, data: TrainingData, spec: ModelSpec) -> ModelSpec:
+        return spec if config.latent.per_thought else with_room_for_steps(spec, _sample(data))
+
     def plan(
         self,
         config: Config,
@@ -141,8 +153,8 @@ class Sft(Method):
         if forced := _last_forced_step(config.sft, plan.horizon):
             span = f"up to step {forced}, then the latent loop"
             yield f"Forced codes {span if forced < plan.horizon else 'throughout'}"
-        if config.sft.transplant and (kept := sum(not ends_with_answer(p) for p in data.train)):
-            yield f"{kept} answers are not transplanted, since no last step ends with them"
+        if config.sft.transplant and (kept := mean(not ends_with_answer(p) for p in _sample(data))):
+            yield f"{kept:.1%} of answers are not transplanted, since no last step ends with them"
         if config.sft.stretch:
             yield "Problems are stretched, by joining some and by skipping positions"
         if stepless := sum(problem.steps == () for problem in data.train):
@@ -155,8 +167,9 @@ class Sft(Method):
             yield f"At stage {spec.settings.stage}:"
             yield from super().preview(config, problem, [spec])
             yield f"  thoughts  {trajectory.n_thoughts}, of {spec.limits.per_thought} latents each"
-            if text := spec.explainer:
-                yield from (f"            {text.decode(step)!r}" for step in example.explanations)
+            text = spec.explainer
+            steps = map(text.decode, example.explanations) if text else example.thoughts
+            yield from (f"            {step!r}" for step in steps if step)
             yield f"  text      {END_LATENT + spec.policy.tokenizer.decode(trajectory.tokens)!r}"
             yield from crowding([example], spec)
         if config.sft.transplant and ends_with_answer(problem):
@@ -164,6 +177,10 @@ class Sft(Method):
 
     def _teaches_steps(self, spec: ModelSpec) -> bool:
         return self.writes_steps or spec.settings.max_thoughts > 0
+
+
+def _sample(data: TrainingData) -> Sequence[Problem]:
+    return data.train[:: math.ceil(len(data.train) / _SAMPLE)]
 
 
 def _last_forced_step(sft: SftConfig, horizon: int) -> int:

@@ -4,7 +4,6 @@ The question then says nothing about the answer, so the model has to read it fro
 That is fair only where they hold it: a multiple choice's letter, say, depends on the question.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from ds_latent.data.problems import Problem
 from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.spec import ModelSpec
 from ds_latent.model.trajectory import Trajectory
+from ds_latent.rewards.equations import used_thoughts
 from ds_latent.trainer.terms import Batch, Example, LossTerm
 
 _GUESTS = 8
@@ -21,10 +21,10 @@ _GUESTS = 8
 
 
 def ends_with_answer(problem: Problem) -> bool:
-    """Whether its last step does, but for marks such as `>>` or a full stop."""
-    last, answer = (problem.steps or ("",))[-1], (problem.answer or "").rstrip(".")
-    before, found, after = last.rpartition(answer or "\n")
-    return bool(found) and not re.search(r"\w", before[-1:] + after)
+    """Whether its last step does: as an equation's result, or in so many words."""
+    last, answer = (problem.steps or ("",))[-1], problem.answer or ""
+    says_it = f" {last}".rstrip(".").endswith(f" {answer}".rstrip("."))
+    return says_it or used_thoughts([last], answer)[0]
 
 
 class Hosts:

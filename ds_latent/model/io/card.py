@@ -78,7 +78,7 @@ def model_card(
         command=state["command"].upper(),
         stage=settings.stage,
         per_thought=settings.per_thought,
-        explainer=f"It has {'an' if explains else 'no'} explainer to read thoughts back as text.",
+        explainer=f"It has {'an' if explains else 'no'} explainer, a second LM to read thoughts.",
         scores=_scores(evaluation) if evaluation else "This checkpoint was not evaluated.",
         recipe=yaml.safe_dump(_recipe(state), sort_keys=False, allow_unicode=True),
     )
