@@ -41,7 +41,8 @@ def _method_defaults(config: Config) -> dict[str, Any]:
     if began:
         if named not in (None, method := began.get("sft.method")):
             return {}
-        return {key: began.get(key) for key in ("sft.method", *flat_settings(PRESETS.get(method)))}
+        preset = flat_settings(PRESETS.get(str(method)))
+        return {key: began.get(key) for key in ("sft.method", *preset)}
     usual = trained_by if (folder / MANIFEST).is_file() else _for_plain_lm(config)
     if (named or usual) != DEFAULT_PRESET:
         return {}

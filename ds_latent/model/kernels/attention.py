@@ -115,10 +115,10 @@ def _mix(
     if cap is None and sinks is None:
         # A processor takes longer in bf16, and up to five times as long for the backward pass.
         dtype = torch.float32 if queries.is_cpu else queries.dtype
-        inputs = (tensor.to(dtype) for tensor in (queries, keys, values, mask))
+        query, key, value, bias = (tensor.to(dtype) for tensor in (queries, keys, values, mask))
         with _without_cudnn():
             mixed = nn.functional.scaled_dot_product_attention(
-                *inputs, dropout_p=dropout, scale=scale
+                query, key, value, bias, dropout, scale=scale
             )
         return mixed.to(queries.dtype)
     # No fused kernel caps its scores or has sinks.
