@@ -5,7 +5,7 @@ OLDEST := build/oldest
 # A file's tests share their fixtures, so each file stays on one worker.
 PARALLEL ?= -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo docs test test-fast test-cluster test-oldest lint
+.PHONY: install demo docs gpu-check test test-fast test-cluster test-oldest lint
 
 install: .venv/.installed
 
@@ -20,6 +20,10 @@ demo: install
 
 docs: install
 	$(BIN)/python tools/settings_page.py
+
+# It installs nothing, since a GPU's host may have no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py
 
 test: install
 	$(BIN)/pytest $(PARALLEL)

@@ -1,37 +1,50 @@
-"""The product's RL step against the published procedure, on one workload in one run.
+"""Every job beside its peer, on one workload in one run.
 
-    python tools/benchmark.py openai-community/gpt2 gsm8k_train.jsonl [--json] [--only scale ranks]
-    python tools/benchmark.py random-1b random --prompts 16
+    python tools/benchmark.py openai-community/gpt2 gsm8k_train.jsonl --test gsm8k_test.jsonl --json
+    python tools/benchmark.py random-1b random --prompts 16 --only rl sft-default
+    python tools/benchmark.py random-narrow random --only launches --baseline OTHER_CHECKOUT
 
-Each measurement has a process of its own, so that its peak memory is its own. `random-1b` is a
-model of Llama-3.2-1B's shape with random weights, and `random` are questions of random tokens.
+Each measurement has a process of its own, and both sides get the same allocator settings.
+`random-1b` has Llama-3.2-1B's shape and random weights, `random-narrow` has its layers at a width
+of 32, and `random` are problems of random words.
 """
 
 import argparse
 import json
-import random
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from ds_latent.common import files
+from speed.commands import first_step, other_commands
+from speed.random_inputs import MODELS, write_random_model, write_random_problems
+
 from ds_latent.common.environment import library_defaults
+from ds_latent.config.presets import DEFAULT_PRESET
 
 TOOLS = Path(__file__).parent
 SCORE = ["--rl.latent_gradient", "score"]
 FP32 = ["--engine.precision", "fp32"]
-LLAMA_1B = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
+SFT = {"default": DEFAULT_PRESET} | {name: name for name in ("coconut", "codi", "pccot", "cot")}
+JOBS = ["rl", *(f"sft-{name}" for name in SFT), "eval", "generate"]
+EXTRAS = [
+    "launches",
+    "profile",
+    "scale",
+    "ranks",
+    "skew",
+    "memory",
+    "planning",
+    "start",
+    "commands",
+]
+EVALUATED, ASKED_SINGLY, TURNS = 1319, 8, 3
+# What a run has glibc do by itself.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 # The yardstick's file stays as it is; a larger batch is set from outside.
 YARDSTICK = """
 import json, sys, torch, plain_step as p
@@ -56,10 +69,11 @@ Report = dict[str, Any]
 def measure(*words: object, env: dict[str, str] | None = None) -> Report:
     """The JSON lines that a Python process prints, merged."""
     command = [sys.executable, *map(str, words)]
+    env = ALLOCATOR | library_defaults() | (env or {})
     done = subprocess.run(command, cwd=TOOLS, env=env, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    found = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+    found = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"'))
     return {key: value for line in found for key, value in line.items()}
 
 
@@ -67,18 +81,85 @@ def measure(*words: object, env: dict[str, str] | None = None) -> Report:
 class Benchmark:
     model: str
     questions: Path
+    test: Path
     prompts: int
+    batch: int
     repeat: int
+    scratch: Path
+    baseline: Path | None = None
+    checkout: Path | None = None
+    """Whose ds_latent to measure, if not the installed one."""
 
-    def product(self, *options: object, ranks: int = 1, threads: int | None = None) -> Report:
+    def run(self, job: str) -> Report:
+        kind, _, method = job.partition("-")
+        found = self.sft(SFT[method]) if method else getattr(self, kind)()
+        return found if job == "rl" else {job.replace("-", "_"): found}
+
+    def step(
+        self,
+        module: str,
+        prompts: int,
+        *options: object,
+        ranks: int = 1,
+        threads: int | None = None,
+    ) -> Report:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher = [*launcher, f"--nproc-per-node={ranks}"] if ranks > 1 else []
-        env = library_defaults() | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-        sizes = "--prompts", self.prompts, "--repeat", self.repeat
-        step = "forced_step.py", self.model, self.questions, *sizes, *options
-        return measure(*launcher, *step, env=env)
+        env = {"OMP_NUM_THREADS": threads, "PYTHONPATH": self.checkout}
+        words = self.model, self.questions, "--prompts", prompts, "--repeat", self.repeat, *options
+        given = {name: str(value) for name, value in env.items() if value}
+        return measure(*launcher, "-m", f"speed.{module}", *words, env=given)
 
-    def speedups(self) -> Report:
+    def product(self, *options: object, **layout: int) -> Report:
+        return self.step("rl_step", self.prompts, *options, **layout)
+
+    def sft(self, method: str) -> Report:
+        peer = self.step("plain_sft", self.batch, "--method", method)
+        return beside(peer, self.step("sft_step", self.batch, "--method", method, *FP32))
+
+    def eval(self) -> Report:
+        side = partial(replace(self, questions=self.test).step, "answering", EVALUATED)
+        return beside(side("--peer"), side())
+
+    def generate(self) -> Report:
+        side = partial(
+            replace(self, questions=self.test).step, "answering", ASKED_SINGLY, "--singly"
+        )
+        return beside(side("--peer"), side())
+
+    def launches(self) -> Report:
+        """Short steps, in turns with the baseline if there is one."""
+        jobs = {
+            "rl": ("rl_step", self.prompts, *FP32),
+            "sft_default": ("sft_step", self.batch, "--method", DEFAULT_PRESET, *FP32),
+            "sft_coconut": ("sft_step", self.batch, "--method", "coconut", *FP32),
+            "generate": ("answering", ASKED_SINGLY, "--singly"),
+        }
+        sides = [replace(self, checkout=own) for own in dict.fromkeys([self.baseline, None])]
+        report = {}
+        for name, words in jobs.items():
+            turns = [[side.step(*words, threads=1) for side in sides] for _ in range(TURNS)]
+            *before, ours = (
+                {
+                    key: median(r[key] for r in own)
+                    for key in ("seconds", "operators")
+                    if key in own[0]
+                }
+                for own in zip(*turns, strict=True)
+            )
+            report[name] = beside(*before, ours) if before else ours
+        return report
+
+    def planning(self) -> Report:
+        return measure("-m", "speed.planning")
+
+    def start(self) -> Report:
+        return first_step(self.model, self.questions, self.scratch)
+
+    def commands(self) -> Report:
+        return {"small": other_commands(self.scratch, 1), "large": other_commands(self.scratch, 10)}
+
+    def rl(self) -> Report:
         machine = measure("-c", MACHINE)
         options = "--device", machine["device"], "--repeat", self.repeat
         plain = measure("-c", YARDSTICK, self.prompts, self.model, self.questions, *options)
@@ -144,23 +225,8 @@ class Benchmark:
         }
 
 
-def write_random_model(folder: Path) -> None:
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    words = ["<end>", "<<", *(f"w{n}" for n in range(2, LLAMA_1B["vocab_size"] - 2)), "###", "1"]
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "w2"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    config = LlamaConfig(**LLAMA_1B, bos_token_id=None, eos_token_id=0)
-    LlamaForCausalLM(config).save_pretrained(folder)
-
-
-def write_random_questions(file: Path) -> None:
-    rng = random.Random(0)
-    lengths = [rng.randint(30, 80) for _ in range(1000)]
-    questions = (" ".join(f"w{rng.randrange(2, 100000)}" for _ in range(n)) for n in lengths)
-    files.write_text(file, files.json_lines({"question": q, "answer": "1"} for q in questions))
+def beside(peer: Report, ours: Report) -> Report:
+    return {"speedup": peer["seconds"] / ours["seconds"], "peer": peer, "ours": ours}
 
 
 def show(report: Report, indent: str = "") -> None:
@@ -173,29 +239,47 @@ def show(report: Report, indent: str = "") -> None:
 
 
 def main() -> None:
-    extras = ["profile", "scale", "ranks", "skew", "memory"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model")
     parser.add_argument("questions", help="the GSM8K training set, as JSON Lines")
-    parser.add_argument("--json", action="store_true", help="print one object")
-    parser.add_argument("--prompts", type=int, default=4, choices=range(4, 65, 4), metavar="N")
-    parser.add_argument("--repeat", type=int, default=3, help="timed steps, after one warm-up")
-    parser.add_argument("--only", nargs="+", choices=extras, help="measure these instead")
+    add = parser.add_argument
+    add("--test", type=Path, help="the problems for eval and generate; default: QUESTIONS")
+    add("--json", action="store_true", help="print one object")
+    add(
+        "--prompts", type=int, default=4, choices=range(4, 65, 4), metavar="N", help="in an RL step"
+    )
+    add("--batch", type=int, default=16, metavar="N", help="problems in an SFT step")
+    add("--repeat", type=int, default=3, help="timed steps, after one warm-up")
+    add("--only", nargs="+", choices=JOBS + EXTRAS, default=JOBS, help=f"default: up to {JOBS[-1]}")
+    add("--baseline", type=Path, help="another checkout, for `launches` to compare with")
     args = parser.parse_args()
+    if min(args.batch, args.repeat) < 1:
+        parser.error("--batch and --repeat should be 1 or more")
+    if args.baseline and not (args.baseline / "ds_latent").is_dir():
+        parser.error(f"{args.baseline} is no checkout of ds-latent")
 
-    with tempfile.TemporaryDirectory() as scratch:
-        model, questions = args.model, Path(args.questions).resolve()
-        if model == "random-1b":
-            write_random_model(Path(model := f"{scratch}/model"))
+    with tempfile.TemporaryDirectory() as folder:
+        model, questions, scratch = args.model, Path(args.questions).resolve(), Path(folder)
+        if model in MODELS:
+            write_random_model(args.model, Path(model := f"{scratch}/model"))
         elif Path(model).exists():
             model = str(Path(model).resolve())
         if args.questions == "random":
-            write_random_questions(questions := Path(scratch) / "questions.jsonl")
-        benchmark = Benchmark(model, questions, args.prompts, args.repeat)
-        extra = {name: getattr(benchmark, name)() for name in args.only or ()}
-        report = {"model": args.model} | (extra or benchmark.speedups())
+            write_random_problems(questions := scratch / "questions.jsonl")
+        test, baseline = (
+            (args.test or questions).resolve(),
+            args.baseline and args.baseline.resolve(),
+        )
+        if missing := [file for file in (questions, test) if not file.is_file()]:
+            parser.error(f"there is no file {missing[0]}")
+        sizes = args.prompts, args.batch, args.repeat
+        benchmark = Benchmark(model, questions, test, *sizes, scratch, baseline)
+        report = {"model": args.model}
+        for job in args.only:
+            print(f"Measuring {job}", file=sys.stderr, flush=True)
+            report |= benchmark.run(job)
     if args.json:
         print(json.dumps(report))
     else:

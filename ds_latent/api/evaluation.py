@@ -14,10 +14,10 @@ from pydantic import ValidationError
 from ds_latent.api.arguments import Data, is_source
 from ds_latent.common import files, progress
 from ds_latent.common.environment import library_defaults, variables
-from ds_latent.common.errors import UserError
+from ds_latent.common.errors import SharedError, UserError
 from ds_latent.common.user_code import Given, temporary_imports
-from ds_latent.config.schema import Columns, EvalSet, as_list
-from ds_latent.data.problems import Problem, problems_from_rows, read_problems
+from ds_latent.config.schema import Columns, EngineConfig, EvalSet, as_list
+from ds_latent.data.problems import Problem, fingerprint, problems_from_rows, read_problems
 from ds_latent.distributed.launchers import rank_hint
 from ds_latent.evaluation.rows import Row
 from ds_latent.evaluation.suite import Suite
@@ -25,6 +25,7 @@ from ds_latent.rewards.grading import Grader
 from ds_latent.runs.outputs import claim_output
 
 if TYPE_CHECKING:
+    from ds_latent.distributed.world import World
     from ds_latent.model.reasoner import LatentReasoner
 
     Model = str | PathLike[str] | LatentReasoner
@@ -51,13 +52,16 @@ def evaluate(
     against: "Model | None" = None,
     token_budget: int | None = None,
     out: str | PathLike[str] | None = None,
+    explain: bool = True,
+    all_ranks: bool = False,
 ) -> Scores:
     """Evaluate a model folder, a hub name or a `LatentReasoner`.
 
     `data` is a list of dicts, a `datasets.Dataset`, a source as `data.train` takes it, or a dict
-    of those by name. The other arguments are the options of `ds-latent eval`.
+    of those by name. The other arguments are the options of `ds-latent eval`. With `all_ranks`,
+    every rank of a launcher must call this, and they share the work.
     """
-    with _measuring(model):
+    with _measuring(model, all_ranks):
         sets = dict(data) if isinstance(data, Mapping) else {_name_of(data): data}
         if not sets:
             raise UserError("there are no problems to evaluate on")
@@ -66,11 +70,20 @@ def evaluate(
         target = _claim(Path(out), sets.values()) if out and rank_hint() == 0 else None
         grader = _grader(matcher)
         models = [model] if against is None else [model, against]
-        loaders = _loaders(models, as_list(parts), grader, token_budget)
         if temperature is None and isinstance(samples, int) and samples > 1:
             temperature = 1.0
-        suite = Suite(problems, grader, temperature, seed, samples, max_thoughts)
-        rows = [suite.answer(load(), name) for name, load in loaders]
+        suite = Suite(problems, grader, temperature, seed, samples, max_thoughts, explain)
+        work = (
+            [*map(fingerprint, problems.values())],
+            temperature,
+            seed,
+            samples,
+            max_thoughts,
+            explain,
+        )
+        with _ranks(all_ranks, models, work) as world:
+            loaders = _loaders(models, as_list(parts), grader, token_budget, world)
+            rows = [suite.answer(load(), name) for name, load in loaders]
         with progress.working("Summing up"):
             scores = Scores(suite.report(*rows))
     scores.rows = [row for own in rows for row in own]
@@ -88,28 +101,51 @@ def probe(
     parts: Iterable[Any] = (),
     seed: int = 0,
     token_budget: int | None = None,
+    all_ranks: bool = False,
 ) -> Row:
     """Test whether a model uses its latents. Returns what `ds-latent probe --json` prints.
 
     The arguments are those of `evaluate`, for one set of problems.
     """
-    with _measuring(model):
+    with _measuring(model, all_ranks):
         with progress.working("Reading the data"):
             problems = _read(_name_of(data), data, columns)
         grader = _grader(matcher)
-        ((_, load),) = _loaders([model], as_list(parts), grader, token_budget)
-        from ds_latent.evaluation.probe import Probe
+        with _ranks(all_ranks, [model], (fingerprint(problems), seed)) as world:
+            ((_, load),) = _loaders([model], as_list(parts), grader, token_budget, world)
+            from ds_latent.evaluation.probe import Probe
 
-        return Probe(load(), problems, grader, seed).report()
+            return Probe(load(), problems, grader, seed).report()
 
 
 @contextmanager
-def _measuring(model: "Model | None") -> Iterator[None]:
+def _measuring(model: "Model | None", all_ranks: bool) -> Iterator[None]:
     if model is None:
         raise UserError("there is no model to evaluate; a run that was stopped short has none")
-    say = partial(print, file=sys.stderr, flush=True)
+
+    def say(line: str) -> None:
+        if not (all_ranks and rank_hint()):
+            print(line, file=sys.stderr, flush=True)
+
     with variables(library_defaults()), temporary_imports(), progress.reporting(say):
         yield
+
+
+@contextmanager
+def _ranks(all_ranks: bool, models: "list[Model]", work: object) -> "Iterator[World | None]":
+    """The ranks that share the `work`, or None if this process does it alone."""
+    if not all_ranks:
+        yield None
+        return
+    from ds_latent.distributed.world import joined
+
+    with joined(EngineConfig().start_seconds) as world:
+        names = [str(model) for model in models if isinstance(model, str | PathLike)]
+        if any(found != (names, work) for found in world.gather((names, work))):
+            raise SharedError(
+                "the ranks share one evaluation, but their models, data or options differ"
+            )
+        yield world
 
 
 def _grader(matcher: Callable[[str, str], Any] | str | None) -> Grader:
@@ -146,18 +182,24 @@ def _claim(out: Path, sets: Iterable[Any]) -> Path:
 
 
 def _loaders(
-    models: "list[Model]", parts: list[Any], grader: Grader, token_budget: int | None
+    models: "list[Model]",
+    parts: list[Any],
+    grader: Grader,
+    token_budget: int | None,
+    world: "World | None",
 ) -> list[tuple[str, Callable[[], "LatentReasoner"]]]:
     """Each model's name, and a function that loads it, so that one is in memory at a time."""
     with progress.working("Loading torch and transformers"):
+        from ds_latent.evaluation.spread import SpreadReasoner
         from ds_latent.model.io.folder import fetch, read_settings
         from ds_latent.model.part_records import require_parts
         from ds_latent.model.reasoner import LatentReasoner
 
     def load(model: "Model", own: Iterable[Any]) -> LatentReasoner:
         if not isinstance(model, LatentReasoner):
-            model = LatentReasoner.from_pretrained(model, parts=own)
-        sharing = LatentReasoner(model.spec, model.policy, model.explainer)
+            model = LatentReasoner.from_pretrained(model, world.device if world else None, own)
+        alone = LatentReasoner(model.spec, model.policy, model.explainer)
+        sharing = SpreadReasoner(alone, world) if world else alone
         sharing.token_budget = token_budget or model.token_budget
         return sharing
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ds_latent.api.arguments import Data, Job, make_job
 from ds_latent.common import progress
-from ds_latent.common.environment import library_defaults, variables
+from ds_latent.common.environment import library_defaults, variables, without_collections
 from ds_latent.common.errors import (
     Interrupted,
     RankError,
@@ -103,7 +103,7 @@ def dry_run(method: "str | Method", settings: Settings) -> None:
 
 
 def prepare(method: "str | Method", settings: Settings) -> None:
-    """Fetch the model and tokenise the data, so that a run needs no network."""
+    """Fetch the model and measure the data, so that a run needs no network."""
     with _borrowed_process() as console:
         inputs = _inputs(job := make_job(method, settings), _read_data(job))
         from ds_latent.model.io.hub_cache import pin, unpin
@@ -114,23 +114,24 @@ def prepare(method: "str | Method", settings: Settings) -> None:
         for source in filter(None, (model.path, model.explainer)):
             unpin(source)
         with progress.working(f"Fetching {model.path}"):
-            start, spec = fresh_start(inputs, "fp32")
+            start, spec = fresh_start(inputs, "bf16")
             starting_reasoner(spec, start.config, start.replaced)
         pin(model.path)
         if model.explainer and spec.explainer:
             pin(model.explainer)
         console.say(
             f"Ready for {job.command} without a network: {model.path} is on disk, "
-            f"and all {len(inputs.data.train)} problems are tokenised and fit it."
+            f"and all {len(inputs.data.train)} problems fit it."
         )
 
 
 def _on_ranks(job: Job, work: Callable[["World", "Inputs", Console, StopRequest], T]) -> T:
     stop = StopRequest(job.config.run.max_minutes)
     with stop.listening(), _borrowed_process() as console:
-        with progress.working(_LOADING):
+        with progress.working(_LOADING), without_collections():
             import torch
 
+            from ds_latent.distributed.shared_data import read_once_a_host
             from ds_latent.distributed.world import joined
 
         # For the waits between the tasks that have names of their own.
@@ -138,7 +139,10 @@ def _on_ranks(job: Job, work: Callable[["World", "Inputs", Console, StopRequest]
         with running, torch.enable_grad(), joined(job.config.engine.start_seconds) as world:
             console.speaks = world.is_first
             try:
-                data = world.each(lambda: _read_data(job))
+                # Rows in memory are each rank's own.
+                is_own = job.rows is not None or job.val_rows is not None
+                request = world.rank if is_own else (job.command, job.config.flat())
+                data = read_once_a_host(world, request, lambda: _read_data(job))
                 return work(world, world.each(lambda: _inputs(job, data)), console, stop)
             except Exception as error:
                 console.record(f"error: {describe_error(error)}")
@@ -170,7 +174,7 @@ def _read_data(job: Job) -> TrainingData:
 
 
 def _inputs(job: Job, data: TrainingData) -> "Inputs":
-    with progress.working(_LOADING):
+    with progress.working(_LOADING), without_collections():
         from ds_latent.methods.grpo.method import Grpo
         from ds_latent.methods.likelihood.method import Likelihood
         from ds_latent.methods.self_training import SelfTraining

@@ -63,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
             help="check the settings, data and rewards without weights, and show an example",
         )
         _add_settings(sub, presets=sub is sft)
-    prepare = command("prepare", commands.prepare, "Fetch the model and tokenise the data.")
+    prepare = command("prepare", commands.prepare, "Fetch the model and measure the data.")
     check = command("check", commands.check, "Rehearse a run, and project its time and size.")
     for sub in (prepare, check):
         sub.add_argument(
@@ -160,6 +160,12 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, help="write a JSON line for each problem and sample here")
     add("--against", type=Path, metavar="MODEL", help="compare with this one, problem by problem")
     add("--samples", type=_count, default=1, metavar="K", help="for pass@k and a majority vote")
+    add(
+        "--no-explain",
+        action="store_false",
+        dest="explain",
+        help="skip the explainer, which accuracy does not need",
+    )
 
 
 def _add_grading(parser: argparse.ArgumentParser) -> None:
@@ -169,6 +175,11 @@ def _add_grading(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the result as one object")
     add("--matcher", metavar="FILE.py:NAME", help="your own (gold, answer) -> bool, or built-in")
     add("--token-budget", type=_count, metavar="N", help="positions at once; default: 32768")
+    _add_nproc(parser)
+
+
+def _add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", type=_count, metavar="N", help="ranks on this machine")
 
 
 def _add_settings(
@@ -185,7 +196,7 @@ def _add_settings(
         help="a YAML file of settings; a later one overrides an earlier one",
     )
     if launches:
-        parser.add_argument("--nproc", type=_count, metavar="N", help="ranks on this machine")
+        _add_nproc(parser)
     settings = parser.add_argument_group("settings, which override the file")
     for key, field in SETTINGS.items():
         meaning = f"{field.description} {default_of(key)}".replace("%", "%%")

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from ds_latent.common import progress
 from ds_latent.common.errors import EXIT_INTERRUPTED, Interrupted, UserError
 from ds_latent.config.loading import Layer, load_config, load_eval_sets, parse_override
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, Command
+from ds_latent.distributed.launchers import rank_hint, size_hint
 from ds_latent.distributed.signals import stop_signals
 from ds_latent.runs.outputs import claim_model_folder
 from ds_latent.tasks.catalog import OPTIONS, make_task, write_task
@@ -57,28 +59,31 @@ def evaluate(arguments: Namespace) -> int:
     from ds_latent.api import evaluation
     from ds_latent.evaluation.table import render
 
-    columns = _columns(arguments)
-    if any(columns.values()) and not arguments.data:
+    if any(_columns(arguments).values()) and not arguments.data:
         raise UserError("--data.columns applies to --data; a set in --config has its own `columns`")
-    names = "matcher parts samples temperature seed max_thoughts against token_budget out"
+    sets, names = _named_sets(arguments), "samples temperature max_thoughts against out explain"
     options = {name: getattr(arguments, name) for name in names.split()}
-    scores = evaluation.evaluate(
-        arguments.model, _named_sets(arguments), columns=columns, **options
-    )
-    print(json.dumps(scores) if arguments.json else render(scores))
-    return 0
+    return _measure(arguments, partial(evaluation.evaluate, data=sets, **options), render)
 
 
 def probe(arguments: Namespace) -> int:
     from ds_latent.api import evaluation
     from ds_latent.evaluation.table import render_probe
 
+    return _measure(arguments, partial(evaluation.probe, data=arguments.data), render_probe)
+
+
+def _measure(
+    arguments: Namespace, measure: Callable[..., Any], render: Callable[[Any], str]
+) -> int:
+    if (status := _spawn_ranks(arguments, saves=False)) is not None:
+        return status
     names = "matcher", "parts", "seed", "token_budget"
     options = {name: getattr(arguments, name) for name in names}
-    report = evaluation.probe(
-        arguments.model, arguments.data, columns=_columns(arguments), **options
-    )
-    print(json.dumps(report) if arguments.json else render_probe(report))
+    all_ranks = size_hint() > 1
+    found = measure(arguments.model, columns=_columns(arguments), all_ranks=all_ranks, **options)
+    if not (all_ranks and rank_hint()):
+        print(json.dumps(found) if arguments.json else render(found))
     return 0
 
 
@@ -185,13 +190,18 @@ def _settings(arguments: Namespace) -> tuple[Command, list[Layer]]:
     return command or ("rl" if is_trained and not config.sft.method else "sft"), layers
 
 
-def _spawn_ranks(arguments: Namespace) -> int | None:
-    """The job's exit status under --nproc. None if this process is itself a rank."""
+def _spawn_ranks(arguments: Namespace, saves: bool = True) -> int | None:
+    """The job's exit status under --nproc. None if this process is itself a rank.
+
+    A command that `saves` answers a signal in its own time.
+    """
     if not follow_spawner() and arguments.nproc:
         if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             raise UserError("--nproc starts its own ranks; leave it out under another launcher")
         return spawn(arguments.words, arguments.nproc)
-    if arguments.owns_process:
+    if arguments.owns_process and not saves:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
+    elif arguments.owns_process:
         # A request to stop waits for the run to listen, and one after its end changes nothing.
         signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         for number in stop_signals():

@@ -20,28 +20,34 @@ def total(loads: Sequence[Load]) -> int:
 
 def cut(loads: Sequence[Load], capacity: int) -> list[range]:
     """The fewest runs within `capacity`. A row that exceeds it alone is a run of its own."""
-    starts, used = [], 0
-    for row, load in enumerate(loads):
-        shares_prompt = row > 0 and loads[row - 1].group == load.group
-        used += load.own + (0 if shares_prompt else load.prompt)
+    starts, used, last = [], 0, None
+    for row, (group, prompt, own) in enumerate(loads):
+        used += own if group == last else own + prompt
         if row == 0 or used > capacity:
             starts.append(row)
-            used = load.own + load.prompt
+            used = own + prompt
+        last = group
     return [range(start, end) for start, end in pairwise([*starts, len(loads)])]
 
 
 def split(loads: Sequence[Load], parts: int) -> list[range]:
     """Exactly `parts` runs, the last ones perhaps empty, with the largest as small as can be."""
+    if parts == 1:
+        return [range(len(loads))]
     capacity = bisect_left(range(total(loads) + 1), True, key=lambda c: len(cut(loads, c)) <= parts)
     runs = cut(loads, capacity)
     return runs + [range(0)] * (parts - len(runs))
 
 
+def rows_by_rank(ranks: Sequence[int], world_size: int) -> list[list[int]]:
+    shares: list[list[int]] = [[] for _ in range(world_size)]
+    for row, rank in enumerate(ranks):
+        shares[rank].append(row)
+    return shares
+
+
 def rank_loads(loads: Sequence[Load], ranks: Sequence[int], world_size: int) -> list[int]:
-    held: list[list[Load]] = [[] for _ in range(world_size)]
-    for load, rank in zip(loads, ranks, strict=True):
-        held[rank].append(load)
-    return [total(own) for own in held]
+    return [total([loads[row] for row in share]) for share in rows_by_rank(ranks, world_size)]
 
 
 def imbalance(loads: Sequence[Load], ranks: Sequence[int], world_size: int) -> float | None:

@@ -16,6 +16,9 @@ _DEFAULTS = {
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     # Huge pages for large tensors: on a CPU, page faults otherwise slow every update.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN keeps the code for so many shapes of a product, at most of a megabyte each.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+    "LRU_CACHE_CAPACITY": "256",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Also the most that glibc chooses by itself.
@@ -73,6 +76,18 @@ def sparing_old_objects() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """For work that makes millions of objects and no cycles, which the collector would rewalk."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def cache_folder() -> Path:

@@ -427,8 +427,9 @@ class EngineConfig(Section):
     """ZeRO stage, 0 to 3."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """auto, fp32 or bf16. bf16 keeps fp32 master weights; auto picks it where it is fast."""
-    token_budget: Count = 4096
-    """Positions in a rank's micro-batch. Lower it if an update runs out of memory."""
+    token_budget: Count | None = None
+    """Positions in a rank's micro-batch. By default as many as fit a GPU, and 4096 on a
+    processor. Lower it if an update runs out of memory."""
     decode_token_budget: Count = 32768
     """Positions that a rank's cache may reach in rollouts and evaluation."""
     offload_optimizer: bool = False

@@ -14,7 +14,9 @@ _IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""
 
 def as_messages(value: Any) -> Messages | None:
     """None unless `value` is a conversation, or one that was written into a cell."""
-    if isinstance(value, str) and _IN_A_CELL.match(value):
+    if isinstance(value, str):
+        if not _IN_A_CELL.match(value):
+            return None
         value = unpack_cell(value)
     turns = value if isinstance(value, list) else [value]
     if not turns or not all(isinstance(t, dict) and ("role" in t or "from" in t) for t in turns):

@@ -107,8 +107,9 @@ class _Header:
         self.paths: dict[Path, None] = {}
         for row in rows:
             for name, value in row.items():
-                inner = value if isinstance(value, dict) else ()
-                self.paths |= dict.fromkeys([(name,), *((name, key) for key in inner)])
+                self.paths[name,] = None
+                if isinstance(value, dict):
+                    self.paths |= dict.fromkeys((name, key) for key in value)
         names = ", ".join(f"`{path[0]}`" for path in self.paths if len(path) == 1)
         self.listing = f"the columns are {names or 'nothing'}"
 
@@ -180,9 +181,12 @@ def _usual_question(
     def question(row: Row) -> Any:
         if not isinstance(text := question_in(_at(row, asked)), str) or not text.strip():
             return text
-        before, after = (_cell(row, p) if p and _at(row, p) else "" for p in (body, detail))
-        text = text.strip() if text.strip().startswith(before) else f"{before} {text.strip()}"
-        return with_options(f"{text}\n\n{after}".strip(), options(row))
+        text = text.strip()
+        if body and _at(row, body) and not text.startswith(before := _cell(row, body)):
+            text = f"{before} {text}"
+        if detail and _at(row, detail):
+            text = f"{text}\n\n{_cell(row, detail)}"
+        return with_options(text.strip(), options(row))
 
     return question, options
 

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +21,7 @@ _MOST_ANSWER_WORDS = 8
 Steps = tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Problem:
     index: int
     """The 0-based row in the data, counted on through all its files."""
@@ -76,11 +75,9 @@ def problems_from_rows(
 
 def fingerprint(problems: Sequence[Problem]) -> str:
     """Changes with the problems and their order, not with the file's name or white space."""
-    digest = hashlib.sha256()
+    digest, encode = hashlib.sha256(), json.JSONEncoder(sort_keys=True).encode
     for p in problems:
-        digest.update(
-            json.dumps([p.question, p.steps, p.answer, p.columns], sort_keys=True).encode()
-        )
+        digest.update(encode([p.question, p.steps, p.answer, p.columns]).encode())
     return f"{len(problems)} rows, sha256 {digest.hexdigest()[:16]}"
 
 
@@ -90,10 +87,11 @@ def _problems(
     """Each table has a layout of its own."""
     problems: list[Problem] = []
     for table in tables:
-        with _blaming(table.name):
+        with _Blame(table.name) as blame:
             layout = find_layout([row for _, row in table.rows], columns, setting, need_answer)
-        for (origin, row), answer in zip(table.rows, _answers(table, layout, setting), strict=True):
-            with _blaming(origin):
+            answers = _answers(table, layout, setting)
+            for (origin, row), answer in zip(table.rows, answers, strict=True):
+                blame.origin = origin
                 problem = _problem(len(problems), origin, row, layout, *answer)
                 if need_answer and problem.answer is None:
                     hint = f"{setting}.answer names another column"
@@ -103,24 +101,31 @@ def _problems(
                         "SFT needs `steps` (a list, which may be empty), or an `answer` that is a "
                         f"worked solution (it has {_names(row)}); {setting}.steps names a column"
                     )
-            problems.append(problem)
+                problems.append(problem)
     return problems
 
 
-@contextmanager
-def _blaming(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(f"{origin}: {error}") from None
+@dataclass
+class _Blame:
+    """Turns a ValueError into a refusal of what `origin` names by then."""
+
+    origin: str
+
+    def __enter__(self) -> "_Blame":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, ValueError):
+            raise UserError(f"{self.origin}: {error}") from None
 
 
 def _answers(table: Table, layout: Layout, setting: str) -> Iterable[tuple[str | None, Steps]]:
     """Each row's final answer, and the steps of the solution that it was taken from."""
     as_typed = f"{setting}.answer '{{{layout.answer_column}}}'"
     answers, steps, options = [], [], []
-    for origin, row in table.rows:
-        with _blaming(origin):
+    with _Blame(table.name) as blame:
+        for origin, row in table.rows:
+            blame.origin = origin
             value = number_as_text(sole(layout.answer(row)))
             text = None if value in (None, "") else as_text(value, "`answer`")
             _limit(len(text or ""))
@@ -137,7 +142,7 @@ def _answers(table: Table, layout: Layout, setting: str) -> Iterable[tuple[str |
             answers.append(solution.answer if solution else text)
             steps.append(solution.steps if solution else None)
             options.append(layout.options(row))
-    with _blaming(table.name):
+        blame.origin = table.name
         answers = label_answers(answers, options, setting)
         if table.delimiter and layout.answer_column:
             answers = with_decimal_points(answers, table.delimiter, as_typed)
@@ -151,8 +156,9 @@ def _problem(
         raise ValueError(f"no `question` (it has {_names(row)})")
     question, listed = as_text(asked, "`question`"), layout.steps(row)
     steps = worked if listed in (None, "") and worked is not None else read_steps(listed)
-    _limit(sum(map(len, (question, answer or "", *(steps or ())))))
-    if any(ANSWER_MARK in text for text in (answer or "", *(steps or ()))):
+    texts = answer or "", *(steps or ())
+    _limit(len(question) + sum(map(len, texts)))
+    if ANSWER_MARK in " ".join(texts):
         raise ValueError(f"a step or answer holds {ANSWER_MARK}, which marks the model's answer")
     columns = {key: value for key, value in row.items() if key not in ("question", "answer")}
     return Problem(index, question, steps, answer, origin, columns)

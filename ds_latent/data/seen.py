@@ -13,12 +13,12 @@ from ds_latent.common.errors import UserError
 from ds_latent.data.problems import Problem
 
 SEEN = "seen.safetensors"
-_PIECE = re.compile(r"\w+|\S")
+_SIGN = re.compile(r"([^\w\s])")
 
 
 def hashes(problems: Iterable[Problem]) -> np.ndarray:
     """int64 [problems]. Copies of a question have one, whatever their case and spacing."""
-    gists = (" ".join(_PIECE.findall(problem.question.casefold())) for problem in problems)
+    gists = (" ".join(" ".join(_SIGN.split(p.question.casefold())).split()) for p in problems)
     return np.frombuffer(b"".join(hashlib.sha256(g.encode()).digest()[:8] for g in gists), "<i8")
 
 

@@ -53,6 +53,8 @@ class Solution(NamedTuple):
 def read_solution(text: str) -> Solution | None:
     """None where no final answer is marked, so that `text` may be the answer itself."""
     working, mark, rest = text.rpartition(_GSM8K_MARK)
+    if mark and (digits := rest.strip()).isdigit():  # Nearly all of GSM8K, without a search.
+        return Solution(digits, tuple(_GSM8K_STEP.findall(working)))
     begin = len(working + mark)
     ending = max(begin, len(text) - _ENDING)
     boxed, stated = _boxed(text, begin), _STATED.search(text, ending)

@@ -37,10 +37,10 @@ def read_tables(
         for table in found:
             path, _, split = table.name.partition(":")
             real, rows = f"{os.path.realpath(path)}:{split}", []
-            for origin, row in table.rows:
-                seen.add(place := (real, origin.removeprefix(table.name)))
+            for row in table.rows:
+                seen.add(place := (real, row[0].removeprefix(table.name)))
                 if place not in earlier:
-                    rows.append((origin, row))
+                    rows.append(row)
             tables.append(replace(table, rows=rows))
     return [table for table in tables if table.rows]
 

@@ -1,12 +1,12 @@
 """The problems of a run, read and checked before any model loads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ds_latent.common.environment import without_collections
 from ds_latent.common.progress import working
 from ds_latent.config.schema import Command, Config
 from ds_latent.data.holdout import Cut, hold_out, seen_by_old_model
@@ -31,21 +31,21 @@ class Validation(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingData:
-    whole: list[Problem]
+    whole: Sequence[Problem]
     """data.train before the hold-out."""
-    train: list[Problem]
+    train: Sequence[Problem]
     val: list[Problem]
     cut: Cut
+    fingerprints: dict[str, str | None]
+    hashes: np.ndarray
+    """Of the training problems, in their order."""
 
-    @cached_property
-    def fingerprints(self) -> dict[str, str | None]:
-        val = fingerprint(self.val) if self.val else None
-        return {"data.train": fingerprint(self.train), "data.val": val}
-
-    @cached_property
-    def hashes(self) -> np.ndarray:
-        """Of the training problems, in their order."""
-        return hashes(self.train)
+    @staticmethod
+    def of(
+        whole: Sequence[Problem], train: Sequence[Problem], val: list[Problem], cut: Cut
+    ) -> "TrainingData":
+        prints = {"data.train": fingerprint(train), "data.val": fingerprint(val) if val else None}
+        return TrainingData(whole, train, val, cut, prints, hashes(train))
 
     def seen_by(
         self, recorded: np.ndarray | None, hold_outs: Mapping[str, str]
@@ -60,7 +60,9 @@ class TrainingData:
         unseen = [p for p, old in zip(self.val, are_seen(self.val, seen), strict=True) if not old]
         if unseen:
             return Validation(unseen[:most], "val", len(self.val) - len(unseen))
-        return Validation(self.train[: most or _EVALUATED_WITHOUT_VAL], "train", len(self.val))
+        return Validation(
+            list(self.train[: most or _EVALUATED_WITHOUT_VAL]), "train", len(self.val)
+        )
 
 
 def read_training_data(
@@ -77,7 +79,7 @@ def read_training_data(
     data, is_worked = config.data, command == "sft"
     need_answer = is_worked or config.reward.accuracy != 0
     need_steps = is_worked and config.latent.max_thoughts != 0
-    with working("Reading the data"):
+    with working("Reading the data"), without_collections():
         if rows is None:
             whole = read_problems(data.train, need_steps, need_answer, data.columns, "train")
         else:
@@ -91,4 +93,4 @@ def read_training_data(
             )
         elif data.val:
             val = read_problems(data.val, False, need_answer, columns, setting="--data.val_columns")
-    return TrainingData(whole, splits.sft if is_worked else splits.rl, val, cut)
+        return TrainingData.of(whole, splits.sft if is_worked else splits.rl, val, cut)

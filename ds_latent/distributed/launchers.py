@@ -33,6 +33,12 @@ def rank_hint(environ: Mapping[str, str] = os.environ) -> int:
     return next((int(environ[name]) for name in names if environ.get(name, "").isdigit()), 0)
 
 
+def size_hint(environ: Mapping[str, str] = os.environ) -> int:
+    """How many ranks the innermost launcher started."""
+    names = ("WORLD_SIZE",) if "RANK" in environ else (*_MPI_SIZE, "SLURM_STEP_NUM_TASKS")
+    return next((int(environ[name]) for name in names if environ.get(name, "").isdigit()), 1)
+
+
 def find_placement(environ: Mapping[str, str] = os.environ) -> Placement:
     # The innermost launcher decides: torchrun and mpirun both run inside Slurm steps.
     try:

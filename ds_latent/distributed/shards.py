@@ -6,12 +6,14 @@ to put weights and AdamW's moments together again, or to deal them out to anothe
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ds_latent.model.io.saving import Deferred
 from ds_latent.model.io.torch_files import load_tensors
 
 TAG = "zero"
@@ -58,15 +60,13 @@ class Shards:
     def parts(self) -> set[str]:
         return {name.partition(".")[0] for name in self._shapes}
 
-    def weights(self, part: str) -> dict[str, Tensor]:
-        """One part's whole fp32 weights and its buffers. A tied weight has its first name only."""
-        prefix = f"{part}."
-        found = {name: t for name, t in self._buffers.items() if name.startswith(prefix)}
+    def weights(self, part: str) -> dict[str, Tensor | Deferred]:
+        """One part's weights and its buffers. A tied weight has its first name only."""
+        found: dict[str, Tensor | Deferred] = dict(self._buffers)
         for name, shape in self._shapes.items():
-            if name.startswith(prefix):
-                found[name] = torch.empty(shape)
-                self.fill(Piece(name, 0, found[name].numel(), 0, 0), found[name])
-        return {name.removeprefix(prefix): tensor for name, tensor in found.items()}
+            found[name] = Deferred(shape, partial(self._whole, name))
+        prefix = f"{part}."
+        return {k.removeprefix(prefix): w for k, w in found.items() if k.startswith(prefix)}
 
     def fill(self, piece: Piece, *targets: Tensor) -> None:
         """Copy a piece's master weights and, given more targets, its two moments."""
@@ -76,6 +76,11 @@ class Shards:
             for target, view in zip(targets, views if length > 0 else [], strict=False):
                 place = target.view(-1).narrow(0, piece.offset + low - piece.start, length)
                 place.copy_(view.narrow(0, low - start, length))
+
+    def _whole(self, name: str) -> Tensor:
+        weight = torch.empty(self._shapes[name])
+        self.fill(Piece(name, 0, weight.numel(), 0, 0), weight)
+        return weight
 
     def _optimizer_of(
         self, folder: Path, stage: int, rank: int, model: dict[str, Any]

@@ -73,6 +73,8 @@ class World:
                 self._group = self._new_group(_PATIENCE, undo)
                 self._heartbeat = Heartbeat(self.rank, lambda wait: self._new_group(wait, undo))
             self.hosts = self.gather(socket.gethostname())
+            self.memory = min(self.gather(self._own_memory()))
+            """Of the smallest device, in bytes."""
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             self._share_cores()
             self._undo = undo.pop_all()
@@ -104,7 +106,9 @@ class World:
         """Send item r to rank r; the result's item r came from rank r."""
         if self.size == 1:
             return list(outgoing)
-        parcels = [pickle.dumps(item) for item in outgoing]
+        # A gather sends one item to all.
+        packed = {key: pickle.dumps(item) for key, item in {id(x): x for x in outgoing}.items()}
+        parcels = [packed[id(item)] for item in outgoing]
         sent = torch.tensor([len(parcel) for parcel in parcels])
         due = torch.empty_like(sent)
         dist.all_to_all_single(due, sent, group=self._group)
@@ -188,6 +192,11 @@ class World:
         group = dist.new_group(backend="gloo", timeout=timeout)
         undo.callback(dist.destroy_process_group, group)
         return group
+
+    def _own_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return psutil.virtual_memory().total // self.hosts.count(self.hosts[self.rank])
 
     def _share_cores(self) -> None:
         """Ranks on the same cores divide them; torch would give each rank all of them."""

@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from ds_latent.common.errors import SharedError, first_line
 from ds_latent.config.schema import Config, Precision
 from ds_latent.distributed.lr_factor import scale_steps
+from ds_latent.distributed.memory import most_gathered, size_of
 from ds_latent.distributed.shards import TAG, Piece, Shards, write_piece_map
+from ds_latent.distributed.unsharded import UnshardedStep
 from ds_latent.distributed.world import World
-from ds_latent.distributed.zero_config import zero_config
+from ds_latent.distributed.zero_config import MOST_LIVE, zero_config
 from ds_latent.model.decoding import AnyRank
 from ds_latent.model.kernels.linear import pooled_gradients
 
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _ALIGNED = 8
+_NO_MODULE = -1
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -60,7 +63,8 @@ class Engine:
         self.module = _Parts(parts)
         if not trainable:
             self.module.requires_grad_(False)
-        settings = zero_config(config, precision, trainable, world.size)
+        gathered = most_gathered(world.memory, DTYPES[precision])
+        settings = zero_config(config, precision, trainable, world.size, gathered)
         self.stage: int = settings["zero_optimization"]["stage"]
         # Pooling keeps whole weights and activations, which these two exist to drop.
         self._pools_gradients = self.stage < 3 and not config.engine.gradient_checkpointing
@@ -70,10 +74,15 @@ class Engine:
         for buffer in self.module.buffers():
             buffer.data = buffer.data.to(world.device)
             world.broadcast(buffer)
-        self._adam = None
+        self._weights = _trained(self.module)
+        self._kept_whole: list[Any] = []
+        every, limit = [*self.module.parameters()], settings["zero_optimization"][MOST_LIVE]
+        if self.stage == 3 and sum(map(size_of, every)) <= float(limit):
+            self._kept_whole = every
+        self._adam, self._unsharded = None, None
         if trainable:
             self._adam = torch.optim.AdamW(
-                self._weights().values(), 0.0, weight_decay=config.train.weight_decay, fused=True
+                self._weights.values(), 0.0, weight_decay=config.train.weight_decay, fused=True
             )
         try:
             if self.stage == 3:
@@ -94,11 +103,17 @@ class Engine:
         if self._adam:
             # In bf16 at stage 0, DeepSpeed has already taken a step with zero gradients.
             self.reset_optimizer()
-            if self._engine.optimizer is self._adam:
-                self._adam.register_step_pre_hook(self._drop_broken_gradients)
+            if self.stage == 0:
+                weights, most = [*self._weights.values()], config.train.max_grad_norm
+                self._unsharded = UnshardedStep(weights, self._adam, most)
+                self._engine.optimizer.step = self._unsharded
 
     def backward(self, compute_loss: Callable[[], Tensor]) -> None:
         """Add one micro-batch's gradient. The losses of all ranks are summed, not averaged."""
+        for weight in self._kept_whole:
+            # Otherwise each pass of a latent loop gathers it anew. DeepSpeed releases no weight
+            # that a module is using, and forgets all users at the next step.
+            weight.ds_active_sub_modules.add(_NO_MODULE)
         with pooled_gradients() if self._pools_gradients else nullcontext():
             loss = self._engine(compute_loss)
         self._engine.backward(loss * self._world.size)
@@ -110,10 +125,12 @@ class Engine:
             group["lr"] = lr
         if self.stage == 0:
             # As on flat ZeRO partitions, a weight that nothing used has a zero gradient.
-            for weight in self._weights().values():
+            for weight in self._weights.values():
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         self._engine.step()
-        norm = float(self._engine.get_global_grad_norm())
+        norm = (
+            self._unsharded.norm if self._unsharded else float(self._engine.get_global_grad_norm())
+        )
         return norm if self._engine.was_step_applied() and math.isfinite(norm) else None
 
     def scale_lr(self, applies: Callable[[str], bool], factor: float) -> None:
@@ -153,7 +170,7 @@ class Engine:
         """Write DeepSpeed's own checkpoint, and a map of which rank's file holds what."""
         self._engine.save_checkpoint(str(folder), TAG, exclude_frozen_parameters=True)
         pieces = self._world.gather(self._pieces())
-        shapes = {name: getattr(w, "ds_shape", w.shape) for name, w in self._weights().items()}
+        shapes = {name: getattr(w, "ds_shape", w.shape) for name, w in self._weights.items()}
         if self._world.is_first:
             write_piece_map(folder, self.stage, shapes, pieces)
 
@@ -187,15 +204,6 @@ class Engine:
     def close(self) -> None:
         self._engine.destroy()
 
-    def _weights(self) -> dict[str, Any]:
-        """Those that are trained, in the optimizer's order.
-
-        ZeRO lays them end to end. Odd sizes come last, so that the others start on 16 bytes, which
-        a GPU's fast products need.
-        """
-        trained = ((name, w) for name, w in self.module.named_parameters() if w.requires_grad)
-        return dict(sorted(trained, key=lambda pair: _size(pair[1]) % _ALIGNED != 0))
-
     def _masters(self) -> list[Tensor]:
         """The fp32 tensors that AdamW updates on this rank."""
         if self.stage == 3:
@@ -204,7 +212,7 @@ class Engine:
         return self._adam.param_groups[0]["params"]
 
     def _pieces(self) -> list[Piece]:
-        weights = self._weights()
+        weights = self._weights
         if self.stage == 0:
             return [Piece(name, 0, w.numel(), i, 0) for i, (name, w) in enumerate(weights.items())]
         names, pieces = {weight: name for name, weight in weights.items()}, []
@@ -228,14 +236,15 @@ class Engine:
                 pieces.append(Piece(names[weight], low - at, high - low, 0, low - rank * share))
         return [piece for piece in pieces if piece.length > 0]
 
-    def _drop_broken_gradients(self, *_: Any) -> None:
-        # At stage 0 in fp32 DeepSpeed has no check of its own, and writes NaN into the weights.
-        if not math.isfinite(self._engine.get_global_grad_norm()):
-            self.module.zero_grad()
 
+def _trained(module: nn.Module) -> dict[str, Any]:
+    """The weights that are trained, in the optimizer's order.
 
-def _size(weight: Tensor) -> int:
-    return getattr(weight, "ds_numel", weight.numel())
+    ZeRO lays them end to end. Odd sizes come last, so that the others start on 16 bytes, which a
+    GPU's fast products need.
+    """
+    trained = ((name, w) for name, w in module.named_parameters() if w.requires_grad)
+    return dict(sorted(trained, key=lambda pair: size_of(pair[1]) % _ALIGNED != 0))
 
 
 def _import_deepspeed() -> Any:

@@ -28,13 +28,15 @@ _SUPPORTED_ZERO = re.compile(
     "stage3_.*|.*_bucket_size|overlap_comm|contiguous_gradients|reduce_scatter|sub_group_size"
     "|allgather_partitions|round_robin_gradients|offload_param|memory_efficient_linear"
 )
+MOST_LIVE = "stage3_max_live_parameters"
 _ZERO = "zero_optimization"
 _LARGEST_BUCKET = 50_000_000
 
 
 def zero_config(
-    config: Config, precision: Precision, trainable: bool, ranks: int
+    config: Config, precision: Precision, trainable: bool, ranks: int, gathered: int
 ) -> dict[str, Any]:
+    """At stage 3, so many parameters may be `gathered` at once."""
     engine = config.engine
     # With no optimizer, or no second rank, stages 1 and 2 shard nothing and only make copies.
     shards_optimizer = trainable and (ranks > 1 or engine.offload_optimizer)
@@ -47,6 +49,7 @@ def zero_config(
         # Stage 2 all-reduces either way, and under this name it first copies the bucket.
         "reduce_scatter": stage != 2,
         "stage3_param_persistence_threshold": 0,
+        MOST_LIVE: gathered,
     }
     if trainable and engine.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu"}
@@ -55,7 +58,8 @@ def zero_config(
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
-        "gradient_clipping": config.train.max_grad_norm,
+        # Stage 0 clips in `UnshardedStep`.
+        "gradient_clipping": config.train.max_grad_norm if stage else 0,
         "bf16": {"enabled": precision == "bf16"},
         "zero_force_ds_cpu_optimizer": False,
     }

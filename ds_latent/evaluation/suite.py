@@ -28,6 +28,7 @@ class Suite:
     seed: int = 0
     samples: int = 1
     max_thoughts: int | None = None
+    explain: bool = True
 
     def answer(self, reasoner: "LatentReasoner", model: str) -> list[Row]:
         """A row for each problem and sample, which names the reasoner as `model`."""
@@ -36,8 +37,8 @@ class Suite:
         spec.check_questions([p.origin for p in every], [p.question for p in every])
         rows = []
         for name, problems in self.sets.items():
-            options = self.temperature, self.seed, self.samples, self.max_thoughts
-            said = reasoner.generate([problem.question for problem in problems], True, *options)
+            options = self.explain, self.temperature, self.seed, self.samples, self.max_thoughts
+            said = reasoner.generate([problem.question for problem in problems], *options)
             with working("Grading the answers"):
                 graded = grade_rows(problems, said, self.grader)
             known = union(spec.seen, seen_by_old_model(spec.settings.hold_outs, problems))

@@ -58,14 +58,35 @@ def check_answers(problems: Sequence[Problem], spec: ModelSpec) -> None:
 
 
 def _check_worked(problems: Sequence[Problem], spec: ModelSpec, has_steps: bool) -> None:
-    check_answers(problems, spec)
+    check_answers(_doubtful(spec.policy, problems, answered), spec)
     writers = {"model": spec.policy} if has_steps else {}
     if writers and spec.explainer:
         writers["explainer"] = spec.explainer
     for name, lm_spec in writers.items():
-        for spelling in _spell(lm_spec, problems, lambda problem: "\n".join(problem.steps or ())):
+        for spelling in _spell(lm_spec, _doubtful(lm_spec, problems, _steps), _steps):
             if not _keeps_steps(spelling):
                 raise _refusal(spelling, name, "the steps")
+
+
+def _steps(problem: Problem) -> str:
+    return "\n".join(problem.steps or ())
+
+
+def _doubtful(
+    lm_spec: LMSpec, problems: Sequence[Problem], text_of: Callable[[Problem], str]
+) -> Sequence[Problem]:
+    """Those that need a look. A tokenizer that builds words from letters spells all problems, if
+    it gives back exactly the first ones, and every one that brings a new letter."""
+    if len(problems) <= _ROWS_AT_ONCE or not lm_spec.joins_letters:
+        return problems
+    known: set[str] = set()
+    sample = []
+    for row, problem in enumerate(problems):
+        if not known.issuperset(text := text_of(problem)) or row < _ROWS_AT_ONCE:
+            known.update(text)
+            sample.append(problem)
+    odd = [s.problem for s in _spell(lm_spec, sample, text_of) if s.written != s.text]
+    return problems if odd else []
 
 
 def _spell(

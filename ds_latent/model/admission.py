@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
@@ -12,6 +13,7 @@ from ds_latent.common.errors import first_line
 from ds_latent.model.architecture import rope_switch, ropes
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.indices import integers
+from ds_latent.model.kernels.llama import tune_llama_layers
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
 from ds_latent.model.policy import logits_of
 
@@ -69,7 +71,8 @@ def _fault(lm: PreTrainedModel, config: PreTrainedConfig) -> str | None:
     try:
         eager = _twin(weights, config, "eager")(input_ids=rows, use_cache=False)
         expected = eager.logits[:, _TRUNK_LENGTH:]
-        found = _branch_logits(_twin(weights, config, ATTENTION), rows)
+        tune_llama_layers(ours := _twin(weights, config, ATTENTION))
+        found = _branch_logits(ours, rows)
     except NotImplementedError as error:
         return first_line(error)
     except Exception as error:  # An architecture may raise anything at inputs it does not expect.
@@ -80,13 +83,25 @@ def _fault(lm: PreTrainedModel, config: PreTrainedConfig) -> str | None:
 
 
 def _twin(weights: dict[str, Tensor], config: PreTrainedConfig, attention: str) -> PreTrainedModel:
-    """A model made of these very tensors, without a copy."""
+    """A model made of these very tensors, without a copy. It computes in fp32."""
     with no_init_weights(), torch.random.fork_rng(devices=[]):
         twin = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention
         )
     twin.load_state_dict(weights, assign=True)
+    # The model's type is that of its first weight. The others are widened only while in use.
+    for name, weight in list(twin.named_parameters(remove_duplicate=False)):
+        if twin.dtype != torch.float32:
+            weight.data = weight.data.float()
+        elif weight.dtype != torch.float32:
+            owner, _, key = name.rpartition(".")
+            register_parametrization(twin.get_submodule(owner), key, _Widened(), unsafe=True)
     return twin.eval()
+
+
+class _Widened(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
 
 
 def _branch_logits(lm: PreTrainedModel, rows: Tensor) -> Tensor:

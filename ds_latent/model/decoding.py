@@ -12,7 +12,7 @@ from torch import Tensor
 from ds_latent.common import progress
 from ds_latent.model.kernels.indices import integers, pack, send, take
 from ds_latent.model.kernels.tree_cache import MOST_BRANCHES, Places, TreeKVCache, trunks
-from ds_latent.model.noise import Draw, choose, latent_noise
+from ds_latent.model.noise import RolloutNoise, choose
 from ds_latent.model.policy import Policy, pick, token_log_probs
 from ds_latent.model.settings import RolloutLimits
 from ds_latent.model.stop_rules import STOP
@@ -117,7 +117,9 @@ class _Actions:
         spell: bool,
     ) -> None:
         self.policy, self.limits, self.device = policy, limits, policy.lm.device
-        self.keys = None if temperature is None else send(keys, self.device)
+        self.noise = None
+        if temperature is not None:
+            self.noise = RolloutNoise.of(send(keys, self.device), limits, policy.width)
         self.temperature = temperature or 1.0
         self.eos = integers(limits.eos)
         floats = partial(torch.zeros, len(keys), device=self.device)
@@ -149,9 +151,8 @@ class _Actions:
     def think(self, rows: Tensor, hidden: Tensor, slot: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows that go on thinking, their latents, and the rows that stop."""
         at = send(rows, self.device)
-        keys = None if self.keys is None else self.keys[at]
         distribution = self.policy.next_latent(hidden)
-        noise = None if keys is None else latent_noise(keys, slot, self.policy.width)
+        noise = self.noise.latents[at, slot] if self.noise else None
         latents = distribution.mean if noise is None else distribution.sample(noise)
         if self.spelt is not None:
             self.spelt.append((rows, distribution.spelling(noise)))
@@ -166,7 +167,7 @@ class _Actions:
         if within == 0:
             so_far, wanted = torch.full_like(rows, thought), self.n_thoughts[rows]
             log_probs = self.policy.stop_log_probs(latents, so_far, self.temperature)
-            decisions = choose(log_probs, keys, Draw.STOP, thought)
+            decisions = choose(log_probs, self.noise.stops[at, thought] if self.noise else None)
             if (wanted != _FREE).any():
                 is_free, is_due = send(
                     torch.stack([wanted == _FREE, wanted == thought]), self.device
@@ -183,7 +184,7 @@ class _Actions:
         written = self.n_tokens[rows]
         at, time = send(torch.stack([rows, written]), self.device)
         log_probs = token_log_probs(self.policy.lm, hidden, self.temperature)
-        tokens = choose(log_probs, None if self.keys is None else self.keys[at], Draw.TOKEN, time)
+        tokens = choose(log_probs, self.noise.tokens[at, time] if self.noise else None)
         self.token_log_probs[at, time] = pick(log_probs, tokens)
         self.tokens[rows, written] = tokens = tokens.cpu()
         self.n_tokens[rows] = written + 1
@@ -228,8 +229,9 @@ class _Actions:
             return [None] * len(n_latents)
         size = self.limits.per_thought
         thoughts: list[list[list[int]]] = [[[] for _ in range(n // size)] for n in n_latents]
-        for slot, (rows, spelt) in enumerate(self.spelt):
-            for row, tokens in zip(rows.tolist(), spelt.tolist(), strict=True):
+        spelt = iter(torch.cat([own for _, own in self.spelt]).cpu().tolist() if self.spelt else ())
+        for slot, (rows, _) in enumerate(self.spelt):
+            for row, tokens in zip(rows.tolist(), spelt, strict=False):
                 if slot < n_latents[row]:
                     thoughts[row][slot // size] += (t for t in tokens if t not in self.limits.eos)
         given = self.n_given.tolist()

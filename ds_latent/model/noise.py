@@ -3,9 +3,12 @@
 import hashlib
 import math
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ds_latent.model.settings import RolloutLimits
 
 _STRIDE = 3
 """Fixed: a new kind of draw needs a stream of its own, or every stored run's noise would change."""
@@ -32,9 +35,9 @@ def noise_key(seed: int, step: int, place: int, sample: int) -> int:
 
 
 def uniform(keys: Tensor, draw: Draw, time: Tensor | int, width: int = 1) -> Tensor:
-    """[keys, width] values strictly between 0 and 1."""
+    """[..., width] values strictly between 0 and 1."""
     stream = _splitmix(keys, time * _STRIDE + draw)
-    bits = _splitmix(stream[:, None], torch.arange(width, device=keys.device))
+    bits = _splitmix(stream[..., None], torch.arange(width, device=keys.device))
     return (_high_bits(bits, 23).float() + 0.5) / 2**23
 
 
@@ -42,12 +45,34 @@ def latent_noise(keys: Tensor, slot: Tensor | int, width: int) -> Tensor:
     return math.sqrt(2) * torch.erfinv(2 * uniform(keys, Draw.LATENT, slot, width) - 1)
 
 
-def choose(log_probs: Tensor, keys: Tensor | None, draw: Draw, time: Tensor | int) -> Tensor:
-    """Sample each row by its cumulative distribution; without keys, take the likeliest."""
-    if keys is None:
+class RolloutNoise(NamedTuple):
+    """All that some rollouts may draw, made at once and not in a few dozen operators a position."""
+
+    latents: Tensor
+    """[rollouts, slots, width]"""
+    stops: Tensor
+    """[rollouts, thoughts]"""
+    tokens: Tensor
+    """[rollouts, tokens]"""
+
+    @staticmethod
+    def of(keys: Tensor, limits: RolloutLimits, width: int) -> "RolloutNoise":
+        def times(count: int) -> Tensor:
+            return torch.arange(count, device=keys.device)
+
+        return RolloutNoise(
+            latent_noise(keys[:, None], times(limits.max_latents), width),
+            uniform(keys[:, None], Draw.STOP, times(limits.thought_limit)).squeeze(2),
+            uniform(keys[:, None], Draw.TOKEN, times(limits.max_tokens)).squeeze(2),
+        )
+
+
+def choose(log_probs: Tensor, draws: Tensor | None) -> Tensor:
+    """Sample each row by its cumulative distribution; without uniform draws, take the likeliest."""
+    if draws is None:
         return log_probs.argmax(-1)
     cumulative = log_probs.exp().cumsum_(-1)
-    point = uniform(keys, draw, time) * cumulative[:, -1:]
+    point = draws[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, point).squeeze(1).clamp_(max=log_probs.shape[1] - 1)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ds_latent.common.errors import UserError
-from ds_latent.model.kernels.head import Picks, capped
+from ds_latent.model.kernels.head import Picks, Top, capped
 from ds_latent.model.kernels.indices import send
 from ds_latent.model.kernels.linear import open_pool, tune_linear_layers
 from ds_latent.model.latents import Point
@@ -87,7 +87,12 @@ def target_log_probs(
     `targets` and `rows` are on the host.
     """
     rows = torch.arange(len(targets)) if rows is None else rows
-    return lm.get_output_embeddings()(hidden, picks=Picks(rows, targets, temperature, _cap_of(lm)))
+    return lm.get_output_embeddings()(hidden, wanted=Picks(rows, targets, temperature, _cap_of(lm)))
+
+
+def top_logits(lm: PreTrainedModel, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's `count` largest logits and their tokens, likewise."""
+    return lm.get_output_embeddings()(hidden, wanted=Top(count, _cap_of(lm)))
 
 
 def token_log_probs(lm: PreTrainedModel, hidden: Tensor, temperature: float = 1.0) -> Tensor:

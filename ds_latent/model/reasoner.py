@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ds_latent.common import progress
 from ds_latent.common.errors import UserError
@@ -24,8 +25,6 @@ from ds_latent.model.policy import Policy
 from ds_latent.model.replay import text_log_probs
 from ds_latent.model.requests import Latents, make_requests
 from ds_latent.model.spec import ModelSpec
-
-Rows = TypeVar("Rows", Sequence[Request], Sequence[Generation], Tensor)
 
 
 class LatentReasoner(nn.Module):
@@ -116,13 +115,15 @@ class LatentReasoner(nn.Module):
             generation.trajectory = replace(generation.trajectory, tokens=tokens)
         sizes = [len(g.trajectory.prompt) + g.n_latents + len(g.tokens) for g in generations]
         spec.check_fit([f"answer {number}" for number in range(1, len(sizes) + 1)], sizes)
-        totals: list[float] = []
-        for part in _slices(generations, max(sizes, default=1), self.token_budget):
+        totals: dict[int, float] = {}
+        for rows in _batches(sizes, self.token_budget):
+            part = [generations[row] for row in rows]
             fed = torch.cat([g.latents for g in part]).flatten(0, 1).to(self.policy.lm.device)
             trajectories = [g.trajectory for g in part]
             scored = text_log_probs(self.policy, spec.limits, trajectories, fed)
-            totals += run_sums(scored, integers(len(g.tokens) for g in part)).tolist()
-        return totals
+            sums = run_sums(scored, integers(len(g.tokens) for g in part))
+            totals |= zip(rows, sums.tolist(), strict=True)
+        return [totals[row] for row in range(len(sizes))]
 
     def roll_out(
         self,
@@ -137,11 +138,14 @@ class LatentReasoner(nn.Module):
         read = spec.policy.decode
         trees = [tree for request in requests for tree in request.trees()]
         sizes = [len(t.prompt) + len(t.noise_keys) * spec.rollout_length for t in trees]
-        per_thought, spells, generations = spec.settings.per_thought, spec.spells_thoughts, []
-        for part in _slices(trees, max(sizes, default=1), self.token_budget, any_rank):
+        per_thought, spells = spec.settings.per_thought, spec.spells_thoughts
+        found: list[list[Generation]] = [[] for _ in trees]
+        for rows in _batches(sizes, self.token_budget, any_rank):
+            part = [trees[row] for row in rows]
+            owners = [row for row in rows for _ in trees[row].noise_keys]
             decoded = decode(self.policy, spec.limits, part, temperature, any_rank, spells)
-            generations += [
-                Generation(
+            for row, (trajectory, trace, noise, spelt) in zip(owners, decoded, strict=True):
+                generation = Generation(
                     output=read(trajectory.tokens),
                     truncated=not spec.policy.is_finished(trajectory.tokens),
                     n_latents=trajectory.n_thoughts * per_thought,
@@ -151,11 +155,10 @@ class LatentReasoner(nn.Module):
                     thoughts=None if spelt is None else [read(tokens).strip() for tokens in spelt],
                     per_thought=per_thought,
                 )
-                for trajectory, trace, noise, spelt in decoded
-            ]
+                found[row].append(generation)
             if task:
-                task.done = len(generations)
-        return generations
+                task.done += len(decoded)
+        return list(chain.from_iterable(found))
 
     def explain(
         self,
@@ -172,8 +175,8 @@ class LatentReasoner(nn.Module):
         latents = np.concatenate([np.empty((0, self.policy.width), np.float32), *fed])
         thoughts = torch.from_numpy(latents).unflatten(0, (-1, per_thought))
         explanations = []
-        for part in _slices(thoughts, per_thought + limit, self.token_budget, any_rank):
-            on_device = part.to(self.explainer.lm.device)
+        for rows in _batches([per_thought + limit] * len(thoughts), self.token_budget, any_rank):
+            on_device = thoughts[integers(rows)].to(self.explainer.lm.device)
             explanations += self.explainer.explain(on_device, text.eos, limit, any_rank)
             if task:
                 task.done = len(explanations)
@@ -185,9 +188,13 @@ class LatentReasoner(nn.Module):
             generation.explain_logprob = sum(p for _, p in own) / len(own) if own else None
 
 
-def _slices(items: Rows, item_size: int, budget: int, any_rank: AnyRank = bool) -> Iterator[Rows]:
-    """Slices within the budget, then empty ones for as long as another rank has more."""
-    start, length = 0, max(1, budget // item_size)
-    while any_rank(start < len(items)):
-        yield items[start : start + length]
+def _batches(sizes: Sequence[int], budget: int, any_rank: AnyRank = bool) -> Iterator[list[int]]:
+    """Rows of like size, since a cache is as long as its longest tree. They stay within the budget.
+
+    Empty batches follow for as long as another rank has more.
+    """
+    start, order = 0, sorted(range(len(sizes)), key=lambda row: -sizes[row])
+    while any_rank(start < len(order)):
+        length = max(1, budget // sizes[order[start]]) if start < len(order) else 0
+        yield sorted(order[start : start + length])
         start += length

@@ -19,7 +19,7 @@ from ds_latent.model.codes import CodedLatent, Share, deal
 from ds_latent.model.kernels.indices import pack, run_sums, send
 from ds_latent.model.latents import Point
 from ds_latent.model.parts import Distribution
-from ds_latent.model.policy import embed, logits_of, target_log_probs
+from ds_latent.model.policy import embed, target_log_probs, top_logits
 from ds_latent.model.replay import Replay
 
 _GUMBEL_RANGE = (-1.5, 3.0)
@@ -94,8 +94,7 @@ class SoftTokens(CodedLatent):
         self.writers = nn.ModuleList(writers)
 
     def forward(self, hidden: Tensor, lm: PreTrainedModel) -> Distribution:
-        logits = logits_of(lm, self._readers(hidden))
-        scores, tokens = logits.topk(min(self.top, logits.shape[1]))
+        scores, tokens = top_logits(lm, self._readers(hidden), self.top)
         shape = len(hidden), self.places, scores.shape[1]
         temperature = scores.new_full((len(hidden), 1, 1), self.temperature)
         scores, tokens = scores.view(shape), tokens.view(shape)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from operator import eq
 
+from tokenizers.models import BPE
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ds_latent.common.errors import UserError, first_line
@@ -78,6 +79,11 @@ class LMSpec:
         tokenizer = self.tokenizer
         own = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         return [type(tokenizer).__name__, own]
+
+    @property
+    def joins_letters(self) -> bool:
+        """It needs no word in its vocabulary to write it."""
+        return self.tokenizer.is_fast and isinstance(self.tokenizer.backend_tokenizer.model, BPE)
 
     def is_finished(self, tokens: list[int]) -> bool:
         return bool(tokens) and tokens[-1] in self.eos

@@ -59,7 +59,8 @@ class Scorer:
     ) -> None:
         """`reserved` are the keys that no extra may take."""
         self._weights, self._grade, self._reserved = weights, grader, reserved
-        self._columns = sorted({name for problem in problems for name in problem.columns})
+        read = problems if weights.functions else ()
+        self._columns = sorted({name for problem in read for name in problem.columns})
         self.functions = [RewardFunction(config, self._columns) for config in weights.functions]
         names = [function.name for function in self.functions]
         if repeated := [name for name in names if names.count(name) > 1]:

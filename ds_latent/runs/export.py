@@ -4,7 +4,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from ds_latent.common import files
 from ds_latent.common.errors import UserError
@@ -13,10 +14,11 @@ from ds_latent.config.loading import load_config
 from ds_latent.data.seen import read_seen, write_seen
 from ds_latent.distributed.shards import Shards
 from ds_latent.model.io.card import model_card
-from ds_latent.model.io.folder import save_weights, write_weights, writing_model_folder
+from ds_latent.model.io.folder import write_weights, writing_model_folder
 from ds_latent.model.io.names import EXPLAINER, METHOD_WEIGHTS, POLICY
-from ds_latent.model.io.weights import blank_lm, distinct_weights, heads_of
-from ds_latent.model.lora import merge_adapters
+from ds_latent.model.io.saving import Weights, save_weights
+from ds_latent.model.io.weights import LM_PREFIX, blank_lm, distinct_weights, heads_of
+from ds_latent.model.lora import remove_adapters
 from ds_latent.model.settings import ModelSettings, recorded_matcher
 from ds_latent.model.spec import read_lm_spec
 from ds_latent.runs.checkpoints import FROZEN, MANIFEST, Checkpoint, Checkpoints
@@ -50,7 +52,7 @@ def export_checkpoint(
             if name in shards.parts():
                 write_weights(draft / name, _whole_weights(checkpoint, shards, name))
         if weights := shards.weights(METHOD):
-            save_weights(weights, draft / METHOD_WEIGHTS, like=draft / POLICY / "config.json")
+            save_weights(weights, draft / METHOD_WEIGHTS)
         write_seen(draft, read_seen(checkpoint.folder))
         if card:
             files.write_text(draft / "README.md", _card(checkpoint, out, EXPLAINER in names))
@@ -90,12 +92,12 @@ def _card(checkpoint: Checkpoint, out: Path, explains: bool) -> str:
     return model_card(name, checkpoint.step, state, _settings(checkpoint), scores, explains)
 
 
-def _whole_weights(checkpoint: Checkpoint, shards: Shards, name: str) -> dict[str, Tensor]:
+def _whole_weights(checkpoint: Checkpoint, shards: Shards, name: str) -> Weights:
     state, frozen = checkpoint.state, checkpoint.folder / FROZEN
     model = load_config(state["command"], state["config"]).model
     if not model.lora_rank:
         return shards.weights(name)
     network = nn.ModuleDict({"lm": (lm := blank_lm(read_lm_spec(frozen / name)))})
-    fill_from_checkpoint(network, name, frozen, shards, model)
-    merge_adapters(lm)
-    return distinct_weights(network) | heads_of(shards.weights(name))
+    fill_from_checkpoint(network, name, frozen, shards, model, torch.float32)
+    merged = {LM_PREFIX + key: weight for key, weight in remove_adapters(lm).items()}
+    return {**distinct_weights(network), **merged, **heads_of(shards.weights(name))}

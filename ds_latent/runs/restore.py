@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file
 from torch import nn
 
 from ds_latent.config.schema import ModelConfig
 from ds_latent.distributed.shards import Shards
+from ds_latent.model.io.saving import realised
 from ds_latent.model.io.weights import assign_weights, distinct_weights
 from ds_latent.model.lora import add_adapters
 from ds_latent.runs.checkpoints import START
@@ -30,10 +32,15 @@ def fill_from_start(network: nn.Module, name: str, frozen: Path) -> None:
 
 
 def fill_from_checkpoint(
-    network: nn.Module, name: str, frozen: Path, shards: Shards, model: ModelConfig
+    network: nn.Module,
+    name: str,
+    frozen: Path,
+    shards: Shards,
+    model: ModelConfig,
+    dtype: torch.dtype,
 ) -> None:
     """Under LoRA, the shards hold only the adapters and the heads."""
-    weights = shards.weights(name)
+    weights = realised(shards.weights(name), dtype)
     if model.lora_rank:
         fill_from_start(network, name, frozen)
         adapt(network, model)

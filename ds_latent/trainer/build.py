@@ -18,10 +18,10 @@ from ds_latent.model.io.folder import (
     is_model_folder,
     read_explainer,
     read_policy,
-    save_weights,
     write_weights,
 )
 from ds_latent.model.io.names import EXPLAINER, METHOD_WEIGHTS, POLICY
+from ds_latent.model.io.saving import realised, save_weights
 from ds_latent.model.io.weights import (
     assign_weights,
     blank_lm,
@@ -50,14 +50,14 @@ def build_networks(
     if is_fresh:
         reasoner = starting_reasoner(spec, config, start.replaced)
     else:
-        reasoner = blank_reasoner(spec, torch.float32 if is_first else dtype)
+        reasoner = blank_reasoner(spec, dtype)
     method = inputs.new_method(reasoner.policy.width)
     if is_fresh:
         _freeze(reasoner, method, config, frozen)
         if (file := Path(config.model.path) / METHOD_WEIGHTS).is_file():
             load_fitting(method, load_file(file))
     if is_first and shards:
-        _restore(reasoner, method, config, frozen, shards)
+        _restore(reasoner, method, config, frozen, shards, dtype)
     else:
         for network in trained_networks(reasoner, method).values():
             adapt(network, config.model)
@@ -78,10 +78,12 @@ def blank_reasoner(spec: ModelSpec, dtype: torch.dtype) -> LatentReasoner:
 def starting_reasoner(
     spec: ModelSpec, config: Config, replaced: Collection[str] = ()
 ) -> LatentReasoner:
-    model, explainer = config.model, None
+    model, explainer, as_stored = config.model, None, config.engine.precision == "bf16"
     torch.manual_seed(config.run.seed)
     is_trained = is_model_folder(folder := Path(model.path))
-    policy = read_policy(folder, spec, replaced) if is_trained else new_policy(spec, model)
+    policy = (
+        read_policy(folder, spec, replaced) if is_trained else new_policy(spec, model, as_stored)
+    )
     if isinstance(head := policy.latent_head, GaussianHead) and (
         "latent" in replaced or not is_trained
     ):
@@ -89,7 +91,7 @@ def starting_reasoner(
     if spec.explainer and is_trained and (folder / EXPLAINER).is_dir():
         explainer = read_explainer(folder, policy.width)
     elif spec.explainer:
-        lm = starting_lm(explainer_source(model), model.explainer_layers)
+        lm = starting_lm(explainer_source(model), model.explainer_layers, as_stored)
         explainer = Explainer(lm, policy.width)
     return LatentReasoner(spec, policy, explainer)
 
@@ -107,16 +109,20 @@ def _freeze(reasoner: LatentReasoner, method: Method, config: Config, frozen: Pa
     if config.model.lora_rank or method.needs_reference:
         (frozen / START).mkdir()
         for name, network in trained_networks(reasoner, method).items():
-            like = frozen / POLICY / "config.json"
-            save_weights(distinct_weights(network), start_file(frozen, name), like)
+            save_weights(distinct_weights(network), start_file(frozen, name))
 
 
 def _restore(
-    reasoner: LatentReasoner, method: Method, config: Config, frozen: Path, shards: Shards
+    reasoner: LatentReasoner,
+    method: Method,
+    config: Config,
+    frozen: Path,
+    shards: Shards,
+    dtype: torch.dtype,
 ) -> None:
     for name, network in trained_networks(reasoner, method).items():
-        fill_from_checkpoint(network, name, frozen, shards, config.model)
-    assign_weights(method, shards.weights(METHOD))
+        fill_from_checkpoint(network, name, frozen, shards, config.model, dtype)
+    assign_weights(method, realised(shards.weights(METHOD)))
     if reasoner.explainer and not method.trains_explainer:
         reasoner.explainer = read_explainer(frozen, reasoner.policy.width)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ds_latent.runs.checkpoints import Checkpoints
 from ds_latent.runs.run_folder import RunFolder
 from ds_latent.trainer.inputs import Inputs
+from ds_latent.trainer.lengths import longest_problems
 from ds_latent.trainer.overview import overview
 from ds_latent.trainer.start import find_start
 
@@ -20,7 +21,8 @@ def dry_run(inputs: Inputs) -> Iterator[str]:
     yield from overview(inputs, start, validation := start.validation(inputs))
     stages = dict.fromkeys(start.plan.stage(step) for step in (1, start.plan.horizon))
     specs = [spec.at_stage(stage) for stage in stages]
-    longest, context = max(inputs.method.lengths(data, specs[-1])), spec.policy.context
+    longest = max(inputs.method.lengths(longest_problems(data, specs[-1]), specs[-1]))
+    context = spec.policy.context
     yield f"The longest problem takes {longest} positions" + f" of {context}" * bool(context)
     kind = "validation" if validation.split == "val" else "training"
     yield f"Evaluation: {len(validation.problems)} {kind} problems"

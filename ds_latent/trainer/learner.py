@@ -13,6 +13,7 @@ from ds_latent.common.balance import balance, imbalance, total
 from ds_latent.common.environment import keeping_freed_memory, sparing_old_objects
 from ds_latent.common.errors import UserError
 from ds_latent.config.schema import Config, Precision
+from ds_latent.distributed.memory import PROCESSOR_BUDGET, token_budget
 from ds_latent.distributed.world import World
 from ds_latent.distributed.zero import DTYPES, Engine
 from ds_latent.model.decoding import Request
@@ -55,6 +56,7 @@ class Learner:
             self._start_engines()
             self._open.enter_context(sparing_old_objects())
             self._open = self._open.pop_all()
+        self.token_budget = config.engine.token_budget or self._fitting_budget()
         self.reasoner.eval()
         self.method.eval()
 
@@ -93,7 +95,7 @@ class Learner:
         Every rank passes all `examples`. They are balanced over the ranks, cut into micro-batches,
         and run through the latent loop with gradients.
         """
-        world, limits, budget = self.world, self.spec.limits, self.config.engine.token_budget
+        world, limits, budget = self.world, self.spec.limits, self.token_budget
         self._check(terms)
         with step.watch.phase("data"):
             trajectories, loads = [e.trajectory for e in examples], [e.load() for e in examples]
@@ -111,11 +113,12 @@ class Learner:
                 torch.manual_seed(
                     noise_key(self.config.run.seed, step.number, world.rank, Purpose.DROPOUT)
                 )
-            self.engine.module.train(dropout)
+                self.engine.module.train()
             for number, micro in enumerate(micros, 1):
                 progress.detail(f"micro-batch {number} of {len(micros)}")
                 self.engine.backward(partial(loss, micro))
-            self.engine.module.eval()
+            if dropout:
+                self.engine.module.eval()
         with step.watch.phase("optimizer"):
             norms = [self.engine.step(step.lr)] if examples else []
         spread = imbalance(loads, ranks, world.size)
@@ -143,6 +146,13 @@ class Learner:
 
     def close(self) -> None:
         self._open.close()
+
+    def _fitting_budget(self) -> int:
+        world, lm = self.world, self.reasoner.policy.lm
+        if world.device.type == "cpu":
+            return PROCESSOR_BUDGET
+        networks = [self.reasoner, self.method, *filter(None, [self.reference])]
+        return token_budget(world.memory, world.size, self.config.engine, networks, lm)
 
     def _start_engines(self) -> None:
         reasoner, method = self.reasoner, self.method

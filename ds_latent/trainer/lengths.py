@@ -1,16 +1,43 @@
 """Refuse problems that do not fit the model, before training meets them."""
 
+import math
 from collections.abc import Callable
+
+import numpy as np
 
 from ds_latent.common import progress
 from ds_latent.common.cache import cached
 from ds_latent.common.errors import UserError
+from ds_latent.data.outputs import worked
 from ds_latent.data.problems import Problem
 from ds_latent.data.training_data import TrainingData
 from ds_latent.model.explainer import FIRST_POSITION
 from ds_latent.model.spec import ModelSpec
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = _ALWAYS_MEASURED = 4096
+_MARKS = 16
+"""More than the tokens that a problem gets beside its own text and the template's."""
+_TOKENS_PER_WIDE_BYTE = 8
+"""A tokenizer may decompose a character before it falls back on bytes."""
+
+
+def longest_problems(data: TrainingData, spec: ModelSpec) -> TrainingData:
+    """Those worth tokenising: the longest in letters, and all that might not fit the model.
+
+    An ASCII letter is one token at most, so most rows of a large data set surely fit.
+    """
+    if len(data.train) <= _ALWAYS_MEASURED:
+        return data
+    bounds = np.array([_most_tokens(p.question + worked(p)) for p in data.train])
+    beside = _most_tokens(spec.settings.template) + spec.rollout_length + _MARKS
+    is_doubtful = bounds + beside > (spec.policy.context or math.inf)
+    is_doubtful[bounds.argsort(stable=True)[-_ALWAYS_MEASURED:]] = True
+    chosen = [data.train[row] for row in is_doubtful.nonzero()[0].tolist()]
+    return TrainingData.of(data.whole, chosen, data.val, data.cut)
+
+
+def _most_tokens(text: str) -> int:
+    return len(text) + _TOKENS_PER_WIDE_BYTE * (len(text.encode()) - len(text))
 
 
 def token_counts(
@@ -18,7 +45,7 @@ def token_counts(
 ) -> list[int]:
     """The tokens of each training problem's prompt and, with `text_of`, of what follows it.
 
-    This tokenises all the data, so the result is cached under the function's name.
+    That may take long, so the result is cached under the function's name.
     """
 
     def count() -> list[int]:

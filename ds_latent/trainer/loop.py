@@ -241,7 +241,10 @@ class Trainer:
         engine, stage = self.config.engine, self.learner.engine.stage
         for line in overview(self.run.inputs, self.run.start, self.run.validation):
             self.console.say(line)
-        self.console.say(f"ZeRO stage {stage}, {engine.precision}")
+        budget = self.learner.token_budget
+        self.console.say(
+            f"ZeRO stage {stage}, {engine.precision}, {budget} positions a micro-batch"
+        )
         if stage != engine.zero_stage:
             self.console.say(
                 f"One rank has nothing to shard, so stage {engine.zero_stage} runs as 0"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ds_latent.common.balance import Load, cut, split
+from ds_latent.common.balance import Load, cut, rows_by_rank, split
 from ds_latent.distributed.world import World
 from ds_latent.model.kernels.tree_cache import tree_numbers
 from ds_latent.model.settings import RolloutLimits
@@ -29,7 +29,7 @@ def cut_microbatches(
     budget: int,
 ) -> list[MicroBatch]:
     """This rank's micro-batches. The arguments cover all ranks, so none has to ask the others."""
-    shares = [[row for row, r in enumerate(ranks) if r == rank] for rank in range(world.size)]
+    shares = rows_by_rank(ranks, world.size)
     held = [_by_tree([loads[row] for row in share]) for share in shares]
     count = max(len(cut(own, budget)) for own in held)
     parts = [

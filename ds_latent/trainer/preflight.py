@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ds_latent.common.errors import SharedError
 from ds_latent.common.stopwatch import Stopwatch
+from ds_latent.data.problems import Problem
 from ds_latent.distributed.signals import StopRequest
 from ds_latent.distributed.world import World
 from ds_latent.model.reasoner import LatentReasoner
@@ -24,6 +25,7 @@ from ds_latent.runs.checkpoints import FROZEN, Checkpoints
 from ds_latent.runs.console import Console
 from ds_latent.runs.run_folder import Line, RunFolder
 from ds_latent.trainer.inputs import Inputs
+from ds_latent.trainer.lengths import longest_problems
 from ds_latent.trainer.loop import Trainer
 from ds_latent.trainer.run import Run
 
@@ -126,9 +128,14 @@ class Preflight:
 
     def _worst_step(self, trainer: Trainer) -> Line:
         """The longest problem in every place, and no rollout ends early."""
-        data, learner = self.inputs.data, trainer.learner
-        lengths = self.world.first(lambda: learner.method.lengths(data, learner.spec))
-        problems = [data.train[lengths.index(max(lengths))]] * self.inputs.config.train.batch_size
+        learner = trainer.learner
+
+        def longest() -> Problem:
+            data = longest_problems(self.inputs.data, learner.spec)
+            lengths = learner.method.lengths(data, learner.spec)
+            return data.train[lengths.index(max(lengths))]
+
+        problems = [self.world.first(longest)] * self.inputs.config.train.batch_size
         with never_ending(learner.reasoner):
             return trainer.advance(problems, is_worst_case=True)
 
@@ -164,8 +171,8 @@ def never_ending(reasoner: LatentReasoner) -> Iterator[None]:
     """Thoughts, answers and explanations all run to their limits."""
 
     def forbid(choices: Sequence[int]) -> Any:
-        def hook(_: object, __: object, logits: Tensor) -> Tensor:
-            if logits.dim() == 1:  # Known tokens are being scored.
+        def hook(_: object, __: object, options: dict[str, Any], logits: Tensor) -> Tensor:
+            if "wanted" in options:  # Tokens are being scored or mixed, and not chosen.
                 return logits
             fill = logits.index_fill if logits.requires_grad else logits.index_fill_
             return fill(-1, torch.tensor(choices, device=logits.device), NEVER)
@@ -178,7 +185,7 @@ def never_ending(reasoner: LatentReasoner) -> Iterator[None]:
         outputs.append((reasoner.explainer.lm.get_output_embeddings(), spec.explainer.eos))
     with ExitStack() as hooks:
         for module, choices in outputs:
-            hooks.enter_context(module.register_forward_hook(forbid(choices)))
+            hooks.enter_context(module.register_forward_hook(forbid(choices), with_kwargs=True))
         yield
 
 

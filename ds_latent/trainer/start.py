@@ -28,7 +28,7 @@ from ds_latent.runs.checkpoints import FROZEN, Checkpoint, Checkpoints
 from ds_latent.runs.resume import resumed_config
 from ds_latent.runs.run_folder import RunFolder
 from ds_latent.trainer.inputs import Inputs
-from ds_latent.trainer.lengths import explanation_room
+from ds_latent.trainer.lengths import explanation_room, longest_problems
 from ds_latent.trainer.schedules import Plan
 
 
@@ -168,7 +168,8 @@ def _check(inputs: Inputs, start: Start, spec: ModelSpec) -> None:
                 f"{start.config.model.path} has no explainer: {method.without_explainer}"
             )
         explanation_room(spec)
-    spec.check_fit([problem.origin for problem in data.train], method.lengths(data, spec))
+    longest = longest_problems(data, spec)
+    spec.check_fit([problem.origin for problem in longest.train], method.lengths(longest, spec))
     spec.check_questions([p.origin for p in evaluated], [p.question for p in evaluated])
     method.check(start.config, data, spec)
 

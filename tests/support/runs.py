@@ -25,6 +25,7 @@ from ds_latent.config.loading import load_config
 from ds_latent.data.training_data import read_training_data
 from ds_latent.distributed.shards import Piece, Shards
 from ds_latent.distributed.signals import StopRequest
+from ds_latent.model.io.saving import realised
 from ds_latent.parts import Callback, Grpo, Sft
 from ds_latent.runs.console import Console
 from ds_latent.trainer.build import starting_reasoner
@@ -177,7 +178,7 @@ def optimizer_state(checkpoint):
     """For each weight: its fp32 value and AdamW's two moments, flat."""
     shards, state = Shards(checkpoint), {}
     for part in shards.parts():
-        for name, weight in shards.weights(part).items():
+        for name, weight in realised(shards.weights(part)).items():
             state[f"{part}.{name}"] = found = torch.zeros(3, weight.numel())
             shards.fill(Piece(f"{part}.{name}", 0, weight.numel(), 0, 0), *found)
     return state

@@ -4,6 +4,8 @@ Tensors on torch's meta device have no values, so any code that reads one fails,
 the host can be counted.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,10 +13,14 @@ from support import tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ds_latent import LatentReasoner
 from ds_latent.methods.grpo.objective import ByKind, LogProbs, rollout_losses
 from ds_latent.model.decoding import Request, decode
-from ds_latent.model.kernels.head import Picks, tune_head
+from ds_latent.model.io.weights import load_lm
+from ds_latent.model.kernels.head import Picks, Top, tune_head
+from ds_latent.model.policy import Policy
 from ds_latent.model.replay import replay
+from ds_latent.parts import SoftTokens
 
 HOST = torch.device("cpu")
 
@@ -84,30 +90,46 @@ def test_decoding_waits_only_for_stop_decisions_and_tokens(reasoner):
     assert traffic.waits == max(len(tokens) for tokens, _ in explained) + 1
 
 
-class Attentions(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.could_use_cudnn = []
+def test_a_device_s_attention_keeps_off_cudnn_and_has_aligned_masks(reasoner, monkeypatch):
+    attend, calls = torch.nn.functional.scaled_dot_product_attention, []
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if "attention" in str(operation):
-            self.could_use_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return operation(*args, **(kwargs or {}))
+    def spy(*given, **options):
+        strides = {stride % 8 for tensor in given[:4] for stride in tensor.stride()[:3]}
+        calls.append((torch.backends.cuda.cudnn_sdp_enabled(), *strides))
+        return attend(*given, **options)
 
-
-def test_attention_keeps_off_cudnn_and_leaves_the_setting_as_it_was(reasoner):
-    with Attentions() as calls:
-        reasoner.roll_out(requests_for(reasoner), 1.0)
-    assert set(calls.could_use_cudnn) == {False}
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    reasoner.to("meta")
+    with Traffic():
+        decode(reasoner.policy, reasoner.spec.limits, requests_for(reasoner), 1.0)
+    assert set(calls) == {(False, 0)}
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_a_device_s_loss_has_only_one_narrow_product_of_odd_width():
+def test_spelling_waits_once_for_all_thoughts(bases):
+    spec = tiny.make_reasoner(bases["llama"]).spec
+    spec = replace(spec, parts={"latent": SoftTokens(places=2)})
+    reasoner = LatentReasoner(spec, Policy(load_lm(bases["llama"]), spec), None).to("meta")
+
+    def waits(spell):
+        torch.manual_seed(0)
+        with Traffic() as traffic:
+            decode(reasoner.policy, spec.limits, [Request(0, [3], [0] * 8)], 1.0, spell=spell)
+        return traffic.waits
+
+    assert waits(True) == waits(False) + 1
+
+
+@pytest.mark.parametrize(("kind", "products"), [("loss", 1), ("decoding", 2), ("latent", 2)])
+def test_a_device_s_head_has_only_a_narrow_product_of_odd_width(kind, products):
     head = torch.nn.Linear(64, 128_259, bias=False, device="meta", dtype=torch.bfloat16)
     tune_head(head)
-    hidden, rows = head.weight.new_zeros(1000, 64), torch.arange(1000)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        head(hidden, picks=Picks(rows, rows, 1, None))
-    widths = [e.input_shapes[2][1] for e in profile.events() if e.name == "aten::addmm"]
-    assert sum(widths) == 128_259
-    assert [width for width in widths if width % 128] == [3]
+    hidden, rows = head.weight.new_zeros(300, 64), torch.arange(300)
+    wanted = {"loss": Picks(rows, rows, 1, None), "latent": Top(10, None)}.get(kind)
+    with torch.profiler.profile(record_shapes=True) as profile, torch.no_grad():
+        head(hidden, wanted=wanted)
+    outermost = [e for e in profile.events() if not (e.cpu_parent and "mm" in e.cpu_parent.name)]
+    places = {"aten::addmm": 2, "aten::mm": 1}
+    widths = [e.input_shapes[places[e.name]][1] for e in outermost if e.name in places]
+    assert sum(widths) == products * 128_259
+    assert [width for width in widths if width % 128] == [3] * products

@@ -15,7 +15,7 @@ from ds_latent.methods.grpo.objective import (
     surrogate,
 )
 from ds_latent.model.decoding import Request
-from ds_latent.model.noise import Draw, _splitmix, choose, latent_noise, noise_key
+from ds_latent.model.noise import Draw, _splitmix, choose, latent_noise, noise_key, uniform
 from ds_latent.model.replay import Replay, replay
 from ds_latent.parts import Gaussian
 
@@ -127,6 +127,6 @@ def test_noise_is_standard_normal_and_independent_across_keys_slots_and_dimensio
 def test_choices_follow_their_probabilities():
     keys = torch.tensor([noise_key(0, 1, place, 0) for place in range(20000)])
     probabilities = torch.tensor([0.0, 0.7, 0.0, 0.05, 0.25, 0.0])
-    chosen = choose(probabilities.log().expand(len(keys), -1), keys, Draw.TOKEN, 0)
+    chosen = choose(probabilities.log().expand(len(keys), -1), uniform(keys, Draw.TOKEN, 0)[:, 0])
     shares = chosen.bincount(minlength=6) / len(keys)
     assert shares.tolist() == pytest.approx(probabilities.tolist(), rel=0.07)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_latent.model.kernels import head as kernel
-from ds_latent.model.kernels.head import Picks, capped, tune_head
+from ds_latent.model.kernels.head import Picks, Top, capped, tune_head
 from ds_latent.model.kernels.linear import pooled_gradients
 
 
@@ -37,15 +37,36 @@ def test_values_and_gradients_are_log_softmax_s(monkeypatch, pooled, kept, bias,
         return values, torch.autograd.grad(loss, [hidden, *head.parameters()])
 
     torch.testing.assert_close(
-        outcome(lambda states: head(states, picks=picks)),
+        outcome(lambda states: head(states, wanted=picks)),
         outcome(lambda states: plain(head, states, picks)),
+    )
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(("bias", "cap"), [(False, None), (True, 1.5)])
+def test_the_largest_logits_and_their_gradients_are_topk_s(monkeypatch, pooled, bias, cap):
+    monkeypatch.setattr(kernel, "_KEPT", 3 * 515)
+    torch.manual_seed(0)
+    head, hidden = nn.Linear(16, 515, bias), torch.randn(7, 16, requires_grad=True)
+    tune_head(head)
+    weights, picks = torch.randn(7, 5), Picks(torch.arange(7), torch.arange(7), 1, cap)
+
+    def outcome(largest):
+        with pooled_gradients() if pooled else nullcontext():
+            (scores, tokens), (more, _) = largest(hidden), largest(-hidden)
+            loss = ((scores + more) * weights).sum() + head(hidden, wanted=picks).sum()
+        return scores, tokens, torch.autograd.grad(loss, [hidden, *head.parameters()])
+
+    torch.testing.assert_close(
+        outcome(lambda states: head(states, wanted=Top(5, cap))),
+        outcome(lambda states: capped(nn.Linear.forward(head, states), cap).topk(5)),
     )
 
 
 def test_no_rows_give_a_gradient_of_zero():
     head, nothing = nn.Linear(4, 300), torch.zeros(0, dtype=torch.long)
     tune_head(head)
-    head(torch.zeros(0, 4), picks=Picks(nothing, nothing, 1, None)).sum().backward()
+    head(torch.zeros(0, 4), wanted=Picks(nothing, nothing, 1, None)).sum().backward()
     assert not head.weight.grad.any()
     assert not head.bias.grad.any()
 
@@ -59,7 +80,7 @@ def test_bf16_is_exact_enough_where_logits_lie_near_minus_100():
     exact = (hidden.float() @ head.weight.float().T).log_softmax(1)
     picks = Picks(torch.arange(50), exact.exp().multinomial(1)[:, 0], 1, None)
     wanted = exact[picks.rows, picks.tokens]
-    assert (head(hidden, picks=picks) - wanted).abs().max() < 0.01
+    assert (head(hidden, wanted=picks) - wanted).abs().max() < 0.01
     assert (plain(head, hidden, picks) - wanted).abs().max() > 0.1
 
 
@@ -84,6 +105,15 @@ def test_memory_is_bounded_at_llama_s_vocabulary_whatever_the_rows(monkeypatch, 
         return tensor
 
     with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(save, lambda t: t):
-        head(hidden, picks=picks).sum().backward()
+        head(hidden, wanted=picks).sum().backward()
     assert largest.elements <= 2**20
     assert 2**20 < sum(saved) <= 2**21 + 10 * count
+
+
+def test_mixing_tokens_keeps_no_logits_for_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(kernel, "_KEPT", 2**20)
+    head, hidden = nn.Linear(4, 128_259, bias=False), torch.randn(64, 4, requires_grad=True)
+    tune_head(head)
+    with Largest() as largest, pooled_gradients():
+        head(hidden, wanted=Top(10, None))[0].sum().backward()
+    assert largest.elements <= 2**20

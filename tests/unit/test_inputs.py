@@ -165,7 +165,7 @@ def test_sft_without_any_step_is_refused_unless_it_starts_at_stage_0(file):
 def test_a_deepspeed_json_is_merged_but_cannot_overrule_a_setting(file):
     def merged(content):
         settings = {"train.steps": 1, "engine.deepspeed": file(json.dumps(content), "ds.json")}
-        return zero_config(load_config("rl", file(ENOUGH), settings), "fp32", True, ranks=2)
+        return zero_config(load_config("rl", file(ENOUGH), settings), "fp32", True, 2, 10**9)
 
     for_trainer = {
         "fp16": {"enabled": "auto", "loss_scale": 0},

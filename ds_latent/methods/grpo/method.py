@@ -47,7 +47,7 @@ class Grpo(RolloutMethod):
             norms,
             positions=total(loads(rollouts)),
             imbalance=mean(imbalance(b.loads, b.ranks, world.size) for b in batches),
-            rollout_lines=[rollout_line(rollout) for rollout in rollouts],
+            rollout_lines=[rollout_line(rollout) for rollout in rollouts if world.is_first],
             warnings=self.diagnosis.observe(rollouts, metrics, step.target),
         )
 

@@ -87,7 +87,7 @@ class Updater:
         return self._metrics(len(batches) * self.config.epochs) | {"updates": len(norms)}, norms
 
     def _passes(self, batch: MiniBatch) -> list[_Pass]:
-        world, budget = self.learner.world, self.learner.config.engine.token_budget
+        world, budget = self.learner.world, self.learner.token_budget
         examples = [rollout.as_example(self.limits) for rollout in batch.rollouts]
         self.means.append(Means(self.learner.user_terms, examples, world))
         trajectories = [example.trajectory for example in examples]

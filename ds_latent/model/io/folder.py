@@ -14,8 +14,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from safetensors.torch import save_file
-from torch import Tensor
 
 from ds_latent.common import files
 from ds_latent.common.errors import UserError, first_line
@@ -24,6 +22,7 @@ from ds_latent.config.schema import ModelConfig
 from ds_latent.data.seen import SEEN
 from ds_latent.model.explainer import Explainer
 from ds_latent.model.io.names import EXPLAINER, FORMAT, MANIFEST, METHOD_WEIGHTS, POLICY
+from ds_latent.model.io.saving import Weights, save_weights
 from ds_latent.model.io.weights import HEADS, LM_PREFIX, heads_of, load_heads, load_lm
 from ds_latent.model.policy import ATTRIBUTES, Policy
 from ds_latent.model.settings import ModelSettings, recorded_matcher
@@ -103,21 +102,13 @@ def read_explainer(folder: Path, latent_width: int) -> Explainer:
     return explainer.eval()
 
 
-def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
+def write_weights(folder: Path, weights: Weights) -> None:
     """Write a policy's or an explainer's weights into its subfolder."""
     heads = heads_of(weights)
     lm = {name.removeprefix(LM_PREFIX): t for name, t in weights.items() if name not in heads}
     for name, content in (("model.safetensors", lm), (HEADS, heads)):
         if content:
-            save_weights(content, folder / name, like=folder / "config.json")
-
-
-def save_weights(weights: dict[str, Tensor], file: Path, like: Path) -> None:
-    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
-    with files.writing(file):
-        save_file(on_host, file, metadata={"format": "pt"})
-    # safetensors makes its files private, whatever the umask.
-    shutil.copymode(like, file)
+            save_weights(content, folder / name)
 
 
 @contextmanager

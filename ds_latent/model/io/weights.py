@@ -1,9 +1,11 @@
 """Give a spec weights: pretrained ones, a model folder's, or blank ones to be filled."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -27,9 +29,12 @@ from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.head import tune_head
 from ds_latent.model.kernels.linear import tune_linear_layers
+from ds_latent.model.kernels.llama import tune_llama_layers
 from ds_latent.model.policy import Policy
 from ds_latent.model.spec import ModelSpec, loading
 from ds_latent.model.text import LATENT_TOKENS, LMSpec
+
+T = TypeVar("T")
 
 HEADS = "heads.safetensors"
 LM_PREFIX = "lm."
@@ -37,9 +42,13 @@ _DESCRIPTIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md", ".yaml
 _NOTICES = ("LICENSE", "NOTICE", "README")
 
 
-def starting_lm(source: str, layers: int | None = None) -> PreTrainedModel:
-    """The LM that a run begins with: `source`'s weights, or random ones if it has none."""
-    return load_lm(source, layers, _untrained if has_no_weights(source) else _pretrained)
+def starting_lm(source: str, layers: int | None = None, as_stored: bool = False) -> PreTrainedModel:
+    """The LM that a run begins with: `source`'s weights, or random ones if it has none.
+
+    Weights `as_stored` keep their type and stay mapped from their files, for an engine to cast.
+    """
+    pretrained = partial(_pretrained, as_stored=as_stored)
+    return load_lm(source, layers, _untrained if has_no_weights(source) else pretrained)
 
 
 def has_no_weights(source: str) -> bool:
@@ -59,20 +68,30 @@ def _untrained(source: str | Path, config: PreTrainedConfig) -> PreTrainedModel:
     return AutoModelForCausalLM.from_config(text_config(config), **options).eval()
 
 
-def _pretrained(source: str | Path, config: PreTrainedConfig) -> PreTrainedModel:
+def _pretrained(
+    source: str | Path, config: PreTrainedConfig, as_stored: bool = False
+) -> PreTrainedModel:
+    # With none, "auto" goes by the files, which a config may misdescribe.
+    config.dtype = None
     is_nested = text_config(config) is not config
     kind = AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
     lm, report = kind.from_pretrained(
         locate(source),
         config=config,
-        dtype=torch.float32,
+        dtype="auto" if as_stored else torch.float32,
         attn_implementation="eager",
         trust_remote_code=False,
         output_loading_info=True,
     )
     if report["missing_keys"]:
         raise UserError(f"{source} lacks the weight {min(report['missing_keys'])}")
-    return _language_model_of(lm) if is_nested else lm
+    lm = _language_model_of(lm) if is_nested else lm
+    if lm.dtype != torch.float32:
+        # Buffers must be those of a blank model, as on the other ranks.
+        stored = lm.state_dict()
+        for name, usual in _unfilled(lm.config).named_buffers():
+            lm.get_buffer(name).data = stored[name].to(usual.dtype) if name in stored else usual
+    return lm
 
 
 def load_lm(
@@ -80,7 +99,7 @@ def load_lm(
     layers: int | None = None,
     make: Callable[[str | Path, PreTrainedConfig], PreTrainedModel] = _pretrained,
 ) -> PreTrainedModel:
-    """In fp32, and perhaps its first `layers` only. Of a multimodal model, the LM alone."""
+    """By default in fp32. Perhaps its first `layers` only. Of a multimodal model, the LM alone."""
     with loading(source), _without_progress_bar():
         config = AutoConfig.from_pretrained(locate(source), trust_remote_code=False)
         keep_layers(text_config(config), layers)
@@ -144,14 +163,15 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
         if isinstance(module, NewGELUActivation):  # Spelt out in eight kernels.
             lm.set_submodule(name, nn.GELU(approximate="tanh"))
     tune_linear_layers(lm)
+    tune_llama_layers(lm)
     tune_head(lm.get_output_embeddings())
     return lm
 
 
 @torch.no_grad()
-def new_policy(spec: ModelSpec, model: ModelConfig) -> Policy:
+def new_policy(spec: ModelSpec, model: ModelConfig, as_stored: bool = False) -> Policy:
     """A pretrained LM with the latent tokens and new heads."""
-    lm, lm_spec = starting_lm(model.path), spec.policy
+    lm, lm_spec = starting_lm(model.path, None, as_stored), spec.policy
     lm.resize_token_embeddings(lm_spec.config.vocab_size, mean_resizing=False)
     # That puts a new layer in the place of an untied head.
     _tuned(lm)
@@ -195,7 +215,7 @@ def assign_weights(part: nn.Module, weights: dict[str, Tensor]) -> None:
         own[name].data = weights[name]
 
 
-def heads_of(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def heads_of(state: Mapping[str, T]) -> dict[str, T]:
     return {name: tensor for name, tensor in state.items() if not name.startswith(LM_PREFIX)}
 
 

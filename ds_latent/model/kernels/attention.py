@@ -1,7 +1,7 @@
 """Attention over trees, plugged into transformers' attention interface.
 
-The LM sees one flat run of positions. Here alone they are regrouped by tree, which is why no code
-names an architecture.
+The LM sees one flat run of positions. Here alone they are regrouped by tree, which is why any
+architecture runs.
 """
 
 from collections.abc import Iterator
@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ds_latent.model.architecture import window_of
+from ds_latent.model.kernels.head import capped
+from ds_latent.model.kernels.indices import send_together
 
 ATTENTION = "ds_latent_trees"
 TRUNK = -1
@@ -21,9 +24,18 @@ PADDING = -2
 # Arguments by which an architecture changes its attention in ways that trees do not follow.
 _UNSUPPORTED = ("position_bias", "sinks", "indices", "block_indices")
 
-Cache = dict[nn.Module, tuple[Tensor, Tensor]]
-"""For each attention layer, keys and values of shape [trees, heads, columns, head width].
-Spare columns may follow each head's in memory."""
+
+class Cached(NamedTuple):
+    """What one attention layer remembers."""
+
+    entries: Tensor
+    """[trees, room, features]: each position's keys, then its values. Autograd never sees it."""
+    keys: Tensor | None = None
+    """[trees, shared heads, columns, head width]: a view of it, for gradients to flow through."""
+    values: Tensor | None = None
+
+
+Cache = dict[nn.Module, Cached]
 
 
 class Grid(NamedTuple):
@@ -34,10 +46,15 @@ class Grid(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """How one kind of layer regroups. A row is one head of one position."""
+    """How one kind of layer regroups. Heads that share keys become further queries of one head,
+    so no key is repeated."""
 
-    query_rows: Tensor
+    sources: Tensor
+    heads: Tensor
+    """They broadcast to [trees, repeats * slots, shared heads]: each query's input and head."""
+    repeats: int
     output_rows: Tensor
+    """For each head of each input: its row of the kernel's output."""
     mask: Tensor
 
 
@@ -50,53 +67,101 @@ class TreeCall:
     """Each input's cell in `queries`."""
     column: Tensor
     """Each input's cell in `keys`, and in the cache."""
+    source: Tensor
+    """[trees, slots, 1]: the input in each cell of `queries`, or any where there is none."""
     queries: Grid
     keys: Grid
+    """Padded, since a GPU copies a mask in every layer unless its rows are aligned."""
+    columns: int
     room: int
     """The columns, spare ones included, of a cache that this call outgrows."""
     past: Cache
     present: Cache = field(default_factory=dict)
     plans: dict[tuple[int, int, int | None], _Plan] = field(default_factory=dict)
+    rotation: tuple[Tensor, Tensor] | None = None
+    """What `llama.py` makes of the rotary embedding, once for all layers."""
 
     def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+        self, layer: nn.Module, query: Tensor, entries: Tensor, shared: int, options: dict[str, Any]
     ) -> Tensor:
-        if given := [name for name in _UNSUPPORTED if options.get(name) is not None]:
-            raise NotImplementedError(f"its attention takes {given[0]}")
-        pairs = zip(self.past.get(layer, (None, None)), (key, value), strict=True)
-        keys, values = (_Write.apply(cache, states, self) for cache, states in pairs)
-        self.present[layer] = keys, values
-        trees, (_, heads, count, width) = len(keys), query.shape
-        kind = heads, key.shape[1], _window(layer, options)
+        """[inputs, heads * value width], from `query` [inputs, heads, head width] and `entries`
+        [inputs, features], which hold the keys and values of the `shared` heads."""
+        count, heads, _ = query.shape
+        kind = heads, shared, _window(layer, options)
         if kind not in self.plans:
-            self.plans[kind] = self._plan(*kind, query.dtype)
-        plan = self.plans[kind]
-        # Heads that share keys become further queries of one head, so no key is repeated.
-        queries = _select(query, plan.query_rows).view(trees, key.shape[1], -1, width)
-        mixed = _mix(queries, keys, values, plan.mask, options)
-        return _select(mixed, plan.output_rows).view(1, count, heads, -1)
+            self.plans[kind] = self._plan(*kind, torch.float32 if query.is_cpu else query.dtype)
+        plan, past = self.plans[kind], self.past.get(layer)
+        store = self._write(past, entries)
+        if torch.is_grad_enabled():
+            earlier = past[1:] if past else (None, None)
+            queries, keys, values = _Spread.apply(query, entries, *earlier, self, store, plan)
+        else:
+            queries, keys, values = self.spread(query, store, plan)
+        self.present[layer] = Cached(store, keys, values)
+        # The kernels store their output with the shared heads innermost.
+        mixed = _mix(queries, keys, values, plan.mask, options).transpose(1, 2)
+        return mixed.reshape(-1, mixed.shape[3]).index_select(0, plan.output_rows).view(count, -1)
+
+    def spread(self, query: Tensor, store: Tensor, plan: _Plan) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [trees, shared heads, rows, head width]."""
+        (trees, room, features), shared, width = store.shape, plan.heads.shape[1], query.shape[2]
+        shape, other = (trees, shared, self.columns), features // shared - width
+        # Earlier calls mask the cells that later ones fill, so their backward passes are right in
+        # spite of the change, which `.data` hides from autograd.
+        view, start = store.data.as_strided, shared * width
+        keys = view((*shape, width), (room * features, width, features, 1), 0)
+        values = view((*shape, other), (room * features, other, features, 1), start)
+        return query[plan.sources, plan.heads].transpose(1, 2), keys, values
+
+    def _write(self, past: Cached | None, entries: Tensor) -> Tensor:
+        """Fill empty cells in place, so that a loop keeps one cache and not one for each call."""
+        if past and past.entries.shape[1] >= self.columns:
+            store = past.entries
+        else:
+            store = entries.new_zeros(self.source.shape[0], self.room, entries.shape[1])
+            if past:
+                store[:, : past.entries.shape[1]] = past.entries
+        return store.index_put_((self.tree, self.column), entries.detach())
 
     def _plan(self, heads: int, shared: int, window: int | None, dtype: torch.dtype) -> _Plan:
-        (trees, slots), repeats = self.queries.branch.shape, heads // shared
-        head = torch.arange(heads, device=self.tree.device)
-        tree, slot = self.tree[:, None], self.slot[:, None]
-        targets = ((tree * heads + head) * slots + slot).flatten()
-        sources = torch.arange(len(targets), device=head.device)
-        query_rows = sources.new_zeros(trees * heads * slots).index_copy_(0, targets, sources)
-        # The kernels store their output with the shared heads innermost.
-        output_rows = ((tree * repeats + head % repeats) * slots + slot) * shared + head // repeats
-        mask = self._mask(window, dtype).repeat(1, repeats, 1)[:, None]
-        return _Plan(query_rows, output_rows.flatten(), mask)
+        slots, repeats = self.source.shape[1], heads // shared
+        numbers = np.arange(heads)
+        offsets = numbers % repeats * slots * shared + numbers // repeats
+        in_rows = numbers.repeat(slots).reshape(shared, -1).T
+        head, offset = send_together([in_rows, offsets], self.tree.device)
+        cell = self.slot.add(self.tree, alpha=repeats * slots)
+        rows = offset.add(cell[:, None], alpha=shared).flatten()
+        mask = self._mask(window, repeats, dtype)
+        return _Plan(self.source.repeat(1, repeats, 1), head, repeats, rows, mask)
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        seen, then = (cells[:, None, :] for cells in self.keys)
-        seer, now = (cells[:, :, None] for cells in self.queries)
-        visible = ((seen == TRUNK) | (seen == seer)) & (then <= now) & (seer != PADDING)
+    def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        seen, then = (cells[:, None, None, :] for cells in self.keys)
+        seer, now = (cells[:, None, :, None] for cells in self.queries)
+        visible = ((seen == TRUNK) | (seen == seer)) & (then <= now)
         if window:
             visible &= then > now - window
-        # No row may be empty, and none may see a cell that a later call fills.
-        visible[:, :, 0] |= self.queries.branch == PADDING
-        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        trees, _, slots, width = visible.shape
+        mask = visible.new_full((trees, repeats, slots, width), -torch.inf, dtype=dtype)
+        return mask.masked_fill_(visible, 0).view(trees, 1, -1, width)[..., : self.columns]
+
+
+class _Spread(torch.autograd.Function):
+    """A call's keys and values are the previous call's, and its own entries."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, _: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        earlier, _, call, store, plan = arguments
+        ctx.cells = call.tree, call.slot, call.column
+        ctx.repeats, ctx.earlier = plan.repeats, 0 if earlier is None else earlier.shape[2]
+        return call.spread(query, store, plan)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (queries, *cached), (tree, slot, column) = gradients, ctx.cells
+        query = queries.unflatten(2, (ctx.repeats, -1))[tree, :, :, slot].flatten(1, 2)
+        entries = torch.cat([part[tree, :, column].flatten(1) for part in cached], 1)
+        earlier = (part[:, :, : ctx.earlier] if ctx.earlier else None for part in cached)
+        return query, entries, *earlier, None, None, None
 
 
 def _window(layer: Any, options: dict[str, Any]) -> int | None:
@@ -113,17 +178,17 @@ def _mix(
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
     cap, sinks = options.get("softcap"), options.get("s_aux")
     if cap is None and sinks is None:
+        attend = nn.functional.scaled_dot_product_attention
+        if not queries.is_cpu:
+            with _without_cudnn():
+                return attend(queries, keys, values, mask, dropout, scale=scale)
+        if queries.dtype == mask.dtype:
+            return attend(queries, keys, values, mask, dropout, scale=scale)
         # A processor takes longer in bf16, and up to five times as long for the backward pass.
-        dtype = torch.float32 if queries.is_cpu else queries.dtype
-        query, key, value, bias = (tensor.to(dtype) for tensor in (queries, keys, values, mask))
-        with _without_cudnn():
-            mixed = nn.functional.scaled_dot_product_attention(
-                query, key, value, bias, dropout, scale=scale
-            )
-        return mixed.to(queries.dtype)
+        return _mix(queries.float(), keys.float(), values.float(), mask, options).to(queries.dtype)
     # No fused kernel caps its scores or has sinks.
     scores = (queries @ keys.mT).float() * (scale or queries.shape[3] ** -0.5)
-    scores = ((scores / cap).tanh() * cap if cap else scores) + mask
+    scores = capped(scores, cap) + mask
     if sinks is not None:
         # A head's sink is one more score, whose share of the attention goes nowhere.
         trees, shared, rows, _ = scores.shape
@@ -145,37 +210,6 @@ def _without_cudnn() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def _select(states: Tensor, rows: Tensor) -> Tensor:
-    return states.transpose(1, 2).reshape(-1, states.shape[3]).index_select(0, rows)
-
-
-class _Write(torch.autograd.Function):
-    """Fill empty cells in place, so that a loop keeps one cache and not a copy for each call.
-
-    Earlier calls mask these cells, so their backward passes are right in spite of the change,
-    which `.data` hides from autograd.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, cache: Tensor | None, states: Tensor, call: TreeCall) -> Tensor:
-        (trees, end), (_, heads, _, width) = call.keys.branch.shape, states.shape
-        ctx.cells = call.tree, slice(None), call.column
-        ctx.columns = 0 if cache is None else cache.shape[2]
-        if cache is None or cache.stride(1) < end * width:
-            old, cache = cache, states.new_zeros(trees, heads, call.room, width)
-            if old is not None:
-                cache[:, :, : ctx.columns] = old
-        # Autograd never sees the spare columns, and so fills no gradient for them.
-        cache = cache.data.as_strided((trees, heads, end, width), cache.stride())
-        cache[ctx.cells] = states[0].transpose(0, 1)
-        return cache.data
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        earlier = gradients[0][:, :, : ctx.columns] if ctx.columns else None
-        return earlier, gradients[0][ctx.cells].transpose(0, 1)[None], None
-
-
 def _attention(
     layer: nn.Module,
     query: Tensor,
@@ -190,7 +224,15 @@ def _attention(
     # The cache's mask is a placeholder of one cell.
     if attention_mask is not None and attention_mask.numel() > 1:
         raise NotImplementedError("its layers compute attention masks of their own")
-    return tree_call.attend(layer, query, key, value, **options), None
+    if given := [name for name in _UNSUPPORTED if options.get(name) is not None]:
+        raise NotImplementedError(f"its attention takes {given[0]}")
+    _, heads, count, _ = query.shape
+    # Each is [1, heads, inputs, head width].
+    entries = torch.cat([part.transpose(1, 2).reshape(count, -1) for part in (key, value)], 1)
+    mixed = tree_call.attend(
+        layer, query.squeeze(0).transpose(0, 1), entries, key.shape[1], options
+    )
+    return mixed.view(1, count, heads, -1), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

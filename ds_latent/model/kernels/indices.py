@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,13 @@ def run_sums(values: Tensor, lengths: Tensor) -> Tensor:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
+
+
+def send_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """In one copy."""
+    joined = send(torch.from_numpy(np.concatenate(arrays, axis=None)), device)
+    parts = joined.split([array.size for array in arrays])
+    return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
 def take(tensor: Tensor, rows: Tensor) -> Tensor:

@@ -11,25 +11,33 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ds_latent.model.kernels.product import product
+from ds_latent.model.kernels.product import product, summed_outer
+
+_LINEAR = (nn.Linear, Conv1D)
 
 
 @dataclass
 class Pool:
-    """What a layer's calls have found of its gradient."""
+    """What the calls of some layers have found of their gradients."""
 
-    calls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Each call's inputs, and the gradient of its outputs."""
-    gradient: Tensor | None = None
-    """Of the weight, from calls that have added theirs up already."""
+    calls: dict[Any, list[tuple[Tensor, Tensor]]]
+    """By layer: each call's inputs, and the gradient of its outputs."""
+    gradients: dict[Any, Tensor] = field(default_factory=dict)
+    """By layer: of its weight, from calls that have added theirs up already."""
+
+    def back(self, layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
+        """The gradient of a call's inputs, from that of its outputs. Both are [rows, features]."""
+        self.calls[layer].append((inputs, gradient))
+        return product(gradient, layer.weight if type(layer) is Conv1D else layer.weight.T)
 
 
-_pools: ContextVar[dict[nn.Module, tuple[Tensor, Pool]] | None] = ContextVar("pools", default=None)
+Opened = tuple[Tensor, Pool]
+_pools: ContextVar[dict[tuple[nn.Module, ...], Opened] | None] = ContextVar("pools", default=None)
 
 
 def tune_linear_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer) in (nn.Linear, Conv1D):
+        if type(layer) in _LINEAR:
             layer.forward = partial(tuned_forward, layer)
 
 
@@ -46,59 +54,59 @@ def pooled_gradients() -> Iterator[None]:
         _pools.reset(token)
 
 
-def open_pool(layer: Any) -> tuple[Tensor, Pool] | None:
-    """The layer's pool, if it gets one, behind a tensor that stands in for its weight.
+def open_pool(*layers: Any) -> Opened | None:
+    """These layers' pool, if they get one, behind a tensor that stands in for their weights.
 
     The sooner it is opened, the later its backward runs.
     """
     pools = _pools.get()
-    if pools is None or not torch.is_grad_enabled() or not layer.weight.requires_grad:
+    if pools is None or not torch.is_grad_enabled():
         return None
-    if layer not in pools:
-        pool = Pool()
-        pools[layer] = _Pool.apply(layer.weight, layer.bias, layer, pool), pool
-    return pools[layer]
+    if layers not in pools:
+        if not all(type(layer) in _LINEAR and layer.weight.requires_grad for layer in layers):
+            return None
+        pool = Pool({layer: [] for layer in layers})
+        weights = (weight for layer in layers for weight in (layer.weight, layer.bias))
+        pools[layers] = _Pool.apply(pool, *weights), pool
+    return pools[layers]
 
 
 def tuned_forward(layer: Any, inputs: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return product(inputs, _matrix(layer), layer.bias)
+        return product(
+            inputs, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
+        )
     if pool := open_pool(layer):
         return _Call.apply(inputs, *pool, layer)
     return type(layer).forward(layer, inputs)
 
 
-def _matrix(layer: Any) -> Tensor:
-    """[outputs, inputs]"""
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 class _Pool(torch.autograd.Function):
-    """Every call of a layer depends on this node, so its backward comes after all of theirs."""
+    """Every call of its layers depends on this node, so its backward comes after all of theirs."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, _: Tensor | None, layer: Any, pool: Pool) -> Tensor:
-        ctx.layer, ctx.pool = layer, pool
+    def forward(ctx: Any, pool: Pool, *weights: Tensor) -> Tensor:
+        ctx.pool = pool
         ctx.set_materialize_grads(False)
-        return weight.new_empty(0)
+        return weights[0].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        calls, weight, bias = ctx.pool.calls, ctx.pool.gradient, None
-        ctx.pool.calls, ctx.pool.gradient = [], None
-        if calls:
-            inputs, gradients = (
-                torch.cat(parts) if len(parts) > 1 else parts[0]
-                for parts in zip(*calls, strict=True)
-            )
-            pair = (inputs.T, gradients) if isinstance(ctx.layer, Conv1D) else (gradients.T, inputs)
-            weight = torch.mm(*pair) if weight is None else weight.addmm_(*pair)
-            bias = None if ctx.layer.bias is None else gradients.sum(0)
-        return weight, bias, None, None
+        found: list[Tensor | None] = [None]
+        for layer, calls in ctx.pool.calls.items():
+            weight, bias = ctx.pool.gradients.pop(layer, None), None
+            if calls:
+                inputs, gradients = map(_joined, zip(*calls, strict=True))
+                calls.clear()
+                pair = (inputs, gradients) if type(layer) is Conv1D else (gradients, inputs)
+                weight = summed_outer(*pair, weight)
+                bias = None if layer.bias is None else gradients.sum(0)
+            found += weight, bias
+        return tuple(found)
 
 
 class _Call(torch.autograd.Function):
@@ -106,9 +114,11 @@ class _Call(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, _: Tensor, pool: Pool, layer: Any) -> Tensor:
         ctx.layer, ctx.pool = layer, pool
         ctx.save_for_backward(inputs)
-        return product(inputs, _matrix(layer), layer.bias)
+        # Autograd forbids changing a view that is made in here, and some architectures do.
+        return tuned_forward(layer, inputs).data
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.pool.calls.append((_rows(ctx.saved_tensors[0]), _rows(gradients[0])))
-        return product(gradients[0], _matrix(ctx.layer).T, None), None, None, None
+        (inputs,), (given,) = ctx.saved_tensors, gradients
+        rows = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (inputs, given))
+        return ctx.pool.back(ctx.layer, *rows).view_as(inputs), None, None, None

@@ -1,38 +1,38 @@
-"""A linear layer's product, arranged for few rows on a processor."""
+"""A linear layer's products, outside autograd. On a processor, large ones go to oneDNN.
+
+torch gives fp32 to MKL, which is half as fast on AMD's cores. oneDNN costs 15 microseconds more
+a call and half a millisecond for each new shape, which small products do not repay.
+"""
 
 import torch
 from torch import Tensor, nn
 
-# The fastest of those timed with MKL on AMD Zen 3.
-_BLOCK = 192
-_CACHED_WEIGHTS = 2**16
-_OUTPUTS_PER_ROW = 4
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_SMALL_WEIGHT, _SMALL_PRODUCT, _FEW_ROWS = 2**16, 2**19, 64
 
 
-def product(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear`, with a matrix of [outputs, inputs] in either layout.
+def product(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, with a matrix of [outputs, inputs] in either layout."""
+    is_large = matrix.numel() > _SMALL_WEIGHT and inputs.numel() * len(matrix) > _SMALL_PRODUCT
+    if is_large and _suits_onednn(matrix):
+        return _onednn(inputs.reshape(-1, inputs.shape[-1]), matrix, bias).view(
+            *inputs.shape[:-1], len(matrix)
+        )
+    return nn.functional.linear(inputs, matrix, bias)
 
-    A BLAS repacks the whole matrix for each product, which few rows do not repay. It costs less
-    when each thread takes blocks of outputs that stay in its core's cache.
-    """
-    outputs, width = matrix.shape
-    rows = inputs.numel() // width
-    size = _BLOCK if outputs >= 4 * _BLOCK else _BLOCK // 2
-    count, rest = divmod(outputs, size)
-    is_large = matrix.is_cpu and matrix.dtype == torch.float32 and outputs * width > _CACHED_WEIGHTS
-    has_few_rows = 0 < rows <= outputs // _OUTPUTS_PER_ROW
-    if not (is_large and has_few_rows and count >= torch.get_num_threads()):
-        return nn.functional.linear(inputs, matrix, bias)
-    across, along = matrix.stride()
-    blocks = matrix.as_strided((count, width, size), (size * across, along, across))
-    parts = torch.bmm(inputs.reshape(rows, width).expand(count, -1, -1), blocks)
-    result = inputs.new_empty(*inputs.shape[:-1], outputs)
-    target = result.as_strided(parts.shape, (size, outputs, 1))
-    if bias is None:
-        target.copy_(parts)
-    else:
-        torch.add(parts, bias[: count * size].view(count, 1, size), out=target)
-    if rest:
-        last = None if bias is None else bias[-rest:]
-        result[..., -rest:] = nn.functional.linear(inputs, matrix[-rest:], last)
-    return result
+
+def summed_outer(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`left.T @ right`, which is a weight's gradient; added to `onto` in place, if it is given."""
+    is_large = len(left) > _FEW_ROWS and left.shape[1] * right.shape[1] > _SMALL_WEIGHT
+    if is_large and _suits_onednn(left):
+        found = _onednn(left.T, right.contiguous().T, None)
+        return found if onto is None else onto.add_(found)
+    return left.T @ right if onto is None else onto.addmm_(left.T, right)
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _onednn(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, matrix, bias, "none", [], "")

@@ -8,17 +8,19 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from ds_latent.model.kernels.attention import PADDING, TRUNK, Cache, Grid, TreeCall
-from ds_latent.model.kernels.indices import integers, send, spans, take
+from ds_latent.model.kernels.attention import PADDING, TRUNK, Cache, Cached, Grid, TreeCall
+from ds_latent.model.kernels.indices import integers, send_together, spans, take
 
 MOST_BRANCHES = 16
 """Attention costs the square of a tree's size, so a larger group gets more trees."""
 _SPARE_CALLS = 8
 _MOST_SLOTS_SPARED = 8
+_ALIGNED = 16
 
 
 class Places(NamedTuple):
@@ -57,8 +59,10 @@ class TreeKVCache:
 
     def __init__(self, lm: PreTrainedModel, trees: int) -> None:
         self._lm = lm
-        self._trees = torch.arange(trees)
-        self._keys = _empty_grid(trees)
+        # The bookkeeping is in NumPy, whose operators cost the host less than torch's.
+        self._trees, self._filled = np.arange(trees), np.zeros(trees, np.int64)
+        self._keys = np.zeros((2, trees, 0), np.int64)
+        """The branch and the position in each column."""
         self._room, self._fewest_slots = 0, _MOST_SLOTS_SPARED
         self._cache: Cache = {}
 
@@ -79,10 +83,10 @@ class TreeKVCache:
             filler = torch.cat([inputs, inputs.new_zeros(1, inputs.shape[1])])
             found = TreeKVCache(self._lm, 1).states(filler, trunks(integers([1])), every_layer)
             return [hidden[:0] for hidden in found]
-        call = self._admit(places, inputs.device)
+        call, positions = self._admit(places, inputs.device)
         output = self._lm.base_model(
             inputs_embeds=inputs[None].to(self._lm.dtype),
-            position_ids=send(places.position, inputs.device)[None],
+            position_ids=positions[None],
             # transformers passes a 4-D mask on untouched, instead of building its own.
             attention_mask=inputs.new_zeros(1, 1, 1, 1),
             use_cache=False,
@@ -91,44 +95,44 @@ class TreeKVCache:
         )
         self._cache = dict(call.present)
         earlier = output.hidden_states[:-1] if every_layer else ()
-        return [hidden[0] for hidden in (*earlier, output.last_hidden_state)]
+        return [hidden.squeeze(0) for hidden in (*earlier, output.last_hidden_state)]
 
     def prune(self, live_trees: Tensor) -> None:
         """Forget the other trees, once they are so many that the copy pays."""
-        live = live_trees.unique()
+        live = np.unique(live_trees.numpy())
         if 2 * len(live) > len(self._trees):
             return
-        kept = torch.searchsorted(self._trees, live)
-        self._trees, self._keys = live, Grid(*(cells[kept] for cells in self._keys))
-        for layer, (keys, values) in self._cache.items():
-            self._cache[layer] = take(keys, kept), take(values, kept)
+        kept = np.searchsorted(self._trees, live)
+        self._trees, self._filled, self._keys = live, self._filled[kept], self._keys[:, kept]
+        for layer, cached in self._cache.items():
+            self._cache[layer] = Cached(take(cached.entries, torch.from_numpy(kept)))
 
-    def _admit(self, places: Places, device: torch.device) -> TreeCall:
-        """Give each input the next free column of its tree."""
-        tree = torch.searchsorted(self._trees, places.tree)
-        counts = torch.bincount(tree, minlength=len(self._trees))
-        slot = torch.empty_like(tree).index_copy(0, tree.argsort(stable=True), spans(counts)[1])
-        column = (self._keys.branch != PADDING).sum(1)[tree] + slot
-        queries = _placed(_empty_grid(len(self._trees)), tree, slot, places)
-        self._keys = _placed(self._keys, tree, column, places)
-        end, slots = self._keys.branch.shape[1], queries.branch.shape[1]
+    def _admit(self, places: Places, device: torch.device) -> tuple[TreeCall, Tensor]:
+        """Give each input the next free column of its tree. Returns its position, too."""
+        named, *place = (part.numpy() for part in places)
+        tree, trees = np.searchsorted(self._trees, named), len(self._trees)
+        counts, order = np.bincount(tree, minlength=trees), tree.argsort(stable=True)
+        slot = np.empty_like(tree)
+        slot[order] = np.arange(len(tree)) - (counts.cumsum() - counts)[tree[order]]
+        column = self._filled[tree] + slot
+        self._filled += counts
+        end, slots = int(self._filled.max()), int(counts.max())
+
+        keys = np.full((2, trees, end + -end % _ALIGNED), PADDING)
+        keys[:, :, : self._keys.shape[2]] = self._keys[:, :, : keys.shape[2]]
+        keys[:, tree, column], self._keys = place, keys
+        # No row of a mask may be empty, so a cell without an input looks out from the first key.
+        queries, source = keys[:, :, :1].repeat(slots, 2), np.zeros((trees, slots, 1), np.int64)
+        queries[:, tree, slot], source[tree, slot, 0] = place, np.arange(len(tree))
+
         self._fewest_slots = min(self._fewest_slots, slots)
         if end > self._room:
             # The first call may be the only one. After it, leave room for some more.
             spare = max(end // 4, _SPARE_CALLS * self._fewest_slots)
             self._room = end + spare if self._room else end
-        tree, slot, column = send(torch.stack([tree, slot, column]), device)
-        queries, keys = (Grid(*send(torch.stack(grid), device)) for grid in (queries, self._keys))
-        return TreeCall(tree, slot, column, queries, keys, self._room, self._cache)
-
-
-def _empty_grid(trees: int) -> Grid:
-    return Grid(*torch.zeros(2, trees, 0, dtype=torch.long))
-
-
-def _placed(grid: Grid, tree: Tensor, cell: Tensor, places: Places) -> Grid:
-    """A copy with the places in those cells, as much wider as they need."""
-    more = max(0, int(cell.max()) + 1 - grid.branch.shape[1])
-    branch, position = (nn.functional.pad(cells, (0, more), value=PADDING) for cells in grid)
-    branch[tree, cell], position[tree, cell] = places.branch, places.position
-    return Grid(branch, position)
+        sent = send_together(
+            [np.stack([tree, slot, column, place[1]]), source, queries, keys], device
+        )
+        (at, slot_of, column_of, positions), grids = sent[0], (Grid(*sent[2]), Grid(*sent[3]))
+        call = TreeCall(at, slot_of, column_of, sent[1], *grids, end, self._room, self._cache)
+        return call, positions

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ds_latent.common.stopwatch import Stopwatch
 
 FEW_ROWS = 32
-PRODUCTS = ("mm", "bmm", "addmm")
+ONEDNN = "_linear_pointwise"
+PRODUCTS = ("mm", "bmm", "addmm", "addmm_", ONEDNN)
 
 
 class KernelTimes(TorchDispatchMode):
@@ -24,7 +25,7 @@ class KernelTimes(TorchDispatchMode):
     ) -> Any:
         name = operation.__name__.partition(".")[0]
         if name in PRODUCTS:
-            left, right = args[-2:]
+            left, right = (args[0], args[1].T) if name == ONEDNN else args[-2:]
             kind = "products_of_few_rows" if left.shape[-2] <= FEW_ROWS else "other_products"
             self.flops[kind] += 2 * left.numel() * right.shape[-1]
         elif "scaled_dot_product" in name:
