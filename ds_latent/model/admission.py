@@ -13,7 +13,6 @@ from ds_latent.common.errors import first_line
 from ds_latent.model.architecture import rope_switch, ropes
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.indices import integers
-from ds_latent.model.kernels.llama import tune_llama_layers
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
 from ds_latent.model.policy import logits_of
 
@@ -71,8 +70,7 @@ def _fault(lm: PreTrainedModel, config: PreTrainedConfig) -> str | None:
     try:
         eager = _twin(weights, config, "eager")(input_ids=rows, use_cache=False)
         expected = eager.logits[:, _TRUNK_LENGTH:]
-        tune_llama_layers(ours := _twin(weights, config, ATTENTION))
-        found = _branch_logits(ours, rows)
+        found = _branch_logits(_twin(weights, config, ATTENTION), rows)
     except NotImplementedError as error:
         return first_line(error)
     except Exception as error:  # An architecture may raise anything at inputs it does not expect.

@@ -19,6 +19,7 @@ from ds_latent.distributed.zero import DTYPES, Engine
 from ds_latent.model.decoding import Request
 from ds_latent.model.generation import Generation
 from ds_latent.model.io.names import EXPLAINER, POLICY
+from ds_latent.model.kernels.llama import keep_modules
 from ds_latent.model.noise import Purpose, noise_key
 from ds_latent.model.parts import Part, changing_buffers
 from ds_latent.model.policy import Policy
@@ -47,6 +48,15 @@ class Learner:
         self.reasoner.token_budget = config.engine.decode_token_budget
         if config.engine.gradient_checkpointing:
             recompute_layers(self.reasoner)
+        if (
+            config.engine.gradient_checkpointing
+            or config.engine.zero_stage == 3
+            or config.model.lora_rank
+        ):
+            for network in filter(
+                None, (self.reasoner.policy, self.reasoner.explainer, self.reference)
+            ):
+                keep_modules(network.lm)
         policies = filter(None, (self.reasoner.policy, self.reference))
         self._parts = nn.ModuleList([self.method, *(part for p in policies for part in p.parts)])
         # The engine casts only parameters, since an LM's buffers must stay as they are.

@@ -11,6 +11,7 @@ from support import tiny
 from support.runs import REPOSITORY, execute, lines
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ds_latent.data.problems import read_problems
 
@@ -89,15 +90,14 @@ def test_both_sides_answer_on_as_many_positions(tools, model, data):
     answering, counts = tools("speed.answering"), []
 
     def count(module, inputs):
-        if hasattr(module, "variance_epsilon"):
+        if isinstance(module, LlamaRotaryEmbedding):
             counts[-1] += inputs[0].shape[:-1].numel()
 
     for answer in (answering.ours(answering.untrained(str(model))), answering.theirs(str(model))):
         counts.append(0)
         with torch.nn.modules.module.register_module_forward_pre_hook(count):
             answer(read_problems(data)[:1])
-    # Each position passes five norms.
-    assert counts == [5 * (len(lines(data)[0]["question"]) + 2 + answering.POSITIONS)] * 2
+    assert counts == [len(lines(data)[0]["question"]) + 2 + answering.POSITIONS] * 2
 
 
 def test_a_plan_is_made_of_made_up_rollouts(tools):

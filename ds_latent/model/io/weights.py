@@ -29,7 +29,6 @@ from ds_latent.model.io.hub_cache import locate
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.head import tune_head
 from ds_latent.model.kernels.linear import tune_linear_layers
-from ds_latent.model.kernels.llama import tune_llama_layers
 from ds_latent.model.policy import Policy
 from ds_latent.model.spec import ModelSpec, loading
 from ds_latent.model.text import LATENT_TOKENS, LMSpec
@@ -163,7 +162,6 @@ def _tuned(lm: PreTrainedModel) -> PreTrainedModel:
         if isinstance(module, NewGELUActivation):  # Spelt out in eight kernels.
             lm.set_submodule(name, nn.GELU(approximate="tanh"))
     tune_linear_layers(lm)
-    tune_llama_layers(lm)
     tune_head(lm.get_output_embeddings())
     return lm
 

@@ -45,17 +45,31 @@ class Grid(NamedTuple):
     position: Tensor
 
 
-class _Plan(NamedTuple):
-    """How one kind of layer regroups. Heads that share keys become further queries of one head,
-    so no key is repeated."""
+class Plan(NamedTuple):
+    """How one kind of layer regroups a call's inputs into cells, [trees, shared heads, rows, head
+    width]. Heads that share keys become further rows of one head, so no key is repeated."""
 
-    sources: Tensor
-    heads: Tensor
-    """They broadcast to [trees, repeats * slots, shared heads]: each query's input and head."""
-    repeats: int
-    output_rows: Tensor
-    """For each head of each input: its row of the kernel's output."""
+    sources: tuple[Tensor, Tensor]
+    """They broadcast to [trees, rows, shared heads]: each query cell's input and head."""
+    cells: tuple[Tensor, Tensor, Tensor]
+    """They broadcast to [inputs, heads]: each one's query cell."""
+    columns: tuple[Tensor, slice, Tensor]
+    """Each input's key cells."""
     mask: Tensor
+
+    def collect_backward(self, mixed: Tensor, gradient: Tensor) -> Tensor:
+        """Of `mixed[self.cells]`. No cell is taken twice, so nothing need be added up."""
+        return torch.zeros_like(mixed).index_put_(self.cells, gradient)
+
+    def spread_backward(
+        self, earlier: int, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> tuple[list[Tensor], list[Tensor | None]]:
+        """From the gradients of cells: those of the inputs' queries, keys and values, [inputs,
+        heads, head width], and those of the `earlier` columns of keys and values."""
+        own = [queries[self.cells], keys[self.columns], values[self.columns]]
+        if not earlier:
+            return own, [None, None]
+        return own, [keys.narrow(2, 0, earlier), values.narrow(2, 0, earlier)]
 
 
 @dataclass
@@ -77,62 +91,57 @@ class TreeCall:
     """The columns, spare ones included, of a cache that this call outgrows."""
     past: Cache
     present: Cache = field(default_factory=dict)
-    plans: dict[tuple[int, int, int | None], _Plan] = field(default_factory=dict)
-    rotation: tuple[Tensor, Tensor] | None = None
-    """What `llama.py` makes of the rotary embedding, once for all layers."""
+    plans: dict[tuple[int, int, int | None], Plan] = field(default_factory=dict)
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, entries: Tensor, shared: int, options: dict[str, Any]
-    ) -> Tensor:
-        """[inputs, heads * value width], from `query` [inputs, heads, head width] and `entries`
-        [inputs, features], which hold the keys and values of the `shared` heads."""
-        count, heads, _ = query.shape
-        kind = heads, shared, _window(layer, options)
-        if kind not in self.plans:
-            self.plans[kind] = self._plan(*kind, torch.float32 if query.is_cpu else query.dtype)
-        plan, past = self.plans[kind], self.past.get(layer)
-        store = self._write(past, entries)
-        if torch.is_grad_enabled():
-            earlier = past[1:] if past else (None, None)
-            queries, keys, values = _Spread.apply(query, entries, *earlier, self, store, plan)
-        else:
-            queries, keys, values = self.spread(query, store, plan)
-        self.present[layer] = Cached(store, keys, values)
-        # The kernels store their output with the shared heads innermost.
-        mixed = _mix(queries, keys, values, plan.mask, options).transpose(1, 2)
-        return mixed.reshape(-1, mixed.shape[3]).index_select(0, plan.output_rows).view(count, -1)
+    def earlier(self, layer: nn.Module) -> tuple[Tensor | None, Tensor | None]:
+        """The previous call's keys and values, to which this one's gradients flow on."""
+        return self.past[layer][1:] if layer in self.past else (None, None)
 
-    def spread(self, query: Tensor, store: Tensor, plan: _Plan) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [trees, shared heads, rows, head width]."""
-        (trees, room, features), shared, width = store.shape, plan.heads.shape[1], query.shape[2]
-        shape, other = (trees, shared, self.columns), features // shared - width
-        # Earlier calls mask the cells that later ones fill, so their backward passes are right in
-        # spite of the change, which `.data` hides from autograd.
-        view, start = store.data.as_strided, shared * width
+    def spread(
+        self, layer: nn.Module, plan: Plan, query: Tensor, entries: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The cells of queries, keys and values, outside autograd. `query` is [inputs, heads, head
+        width], and `entries` [inputs, features] hold the keys and then the values."""
+        store = self._store(layer, entries).index_put_((self.tree, self.column), entries)
+        self.present[layer] = Cached(store)
+        (trees, room, features), shared = store.shape, plan.sources[1].shape[1]
+        shape, width = (trees, shared, self.columns), query.shape[2]
+        other = features // shared - width
+        # A loop keeps one cache. Earlier calls mask the cells that later ones fill, so their
+        # backward passes are right in spite of the change, which `.data` hides from autograd.
+        view = store.data.as_strided
         keys = view((*shape, width), (room * features, width, features, 1), 0)
-        values = view((*shape, other), (room * features, other, features, 1), start)
-        return query[plan.sources, plan.heads].transpose(1, 2), keys, values
+        values = view((*shape, other), (room * features, other, features, 1), shared * width)
+        return query[plan.sources].transpose(1, 2), keys, values
 
-    def _write(self, past: Cached | None, entries: Tensor) -> Tensor:
-        """Fill empty cells in place, so that a loop keeps one cache and not one for each call."""
+    def mix(self, layer: nn.Module, plan: Plan, cells: Any, options: dict[str, Any]) -> Tensor:
+        """Attention's output for each query cell, from what `spread` gave."""
+        queries, keys, values = cells
+        self.present[layer] = Cached(self.present[layer].entries, keys, values)
+        return _mix(queries, keys, values, plan.mask, options)
+
+    def plan(self, heads: int, shared: int, window: int | None, dtype: torch.dtype) -> Plan:
+        if (kind := (heads, shared, window)) not in self.plans:
+            slots, repeats, numbers = self.source.shape[1], heads // shared, np.arange(heads)
+            by_row = numbers.repeat(slots).reshape(shared, -1).T
+            by_head = np.stack([numbers // repeats, numbers % repeats * slots])
+            head, (sharer, row) = send_together([by_row, by_head], self.tree.device)
+            self.plans[kind] = Plan(
+                (self.source.repeat(1, repeats, 1), head),
+                (self.tree[:, None], sharer, self.slot[:, None] + row),
+                (self.tree, slice(None), self.column),
+                self._mask(window, repeats, torch.float32 if self.tree.is_cpu else dtype),
+            )
+        return self.plans[kind]
+
+    def _store(self, layer: nn.Module, entries: Tensor) -> Tensor:
+        past = self.past.get(layer)
         if past and past.entries.shape[1] >= self.columns:
-            store = past.entries
-        else:
-            store = entries.new_zeros(self.source.shape[0], self.room, entries.shape[1])
-            if past:
-                store[:, : past.entries.shape[1]] = past.entries
-        return store.index_put_((self.tree, self.column), entries.detach())
-
-    def _plan(self, heads: int, shared: int, window: int | None, dtype: torch.dtype) -> _Plan:
-        slots, repeats = self.source.shape[1], heads // shared
-        numbers = np.arange(heads)
-        offsets = numbers % repeats * slots * shared + numbers // repeats
-        in_rows = numbers.repeat(slots).reshape(shared, -1).T
-        head, offset = send_together([in_rows, offsets], self.tree.device)
-        cell = self.slot.add(self.tree, alpha=repeats * slots)
-        rows = offset.add(cell[:, None], alpha=shared).flatten()
-        mask = self._mask(window, repeats, dtype)
-        return _Plan(self.source.repeat(1, repeats, 1), head, repeats, rows, mask)
+            return past.entries
+        store = entries.new_zeros(self.source.shape[0], self.room, entries.shape[1])
+        if past:
+            store[:, : past.entries.shape[1]] = past.entries
+        return store
 
     def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         seen, then = (cells[:, None, None, :] for cells in self.keys)
@@ -146,22 +155,29 @@ class TreeCall:
 
 
 class _Spread(torch.autograd.Function):
-    """A call's keys and values are the previous call's, and its own entries."""
-
     @staticmethod
-    def forward(ctx: Any, query: Tensor, _: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-        earlier, _, call, store, plan = arguments
-        ctx.cells = call.tree, call.slot, call.column
-        ctx.repeats, ctx.earlier = plan.repeats, 0 if earlier is None else earlier.shape[2]
-        return call.spread(query, store, plan)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        call, layer, ctx.plan, query, entries, earlier, _ = arguments
+        ctx.earlier = 0 if earlier is None else earlier.shape[2]
+        return call.spread(layer, ctx.plan, query, entries)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (queries, *cached), (tree, slot, column) = gradients, ctx.cells
-        query = queries.unflatten(2, (ctx.repeats, -1))[tree, :, :, slot].flatten(1, 2)
-        entries = torch.cat([part[tree, :, column].flatten(1) for part in cached], 1)
-        earlier = (part[:, :, : ctx.earlier] if ctx.earlier else None for part in cached)
-        return query, entries, *earlier, None, None, None
+        (query, *cached), earlier = ctx.plan.spread_backward(ctx.earlier, *gradients)
+        entries = torch.cat([part.flatten(1) for part in cached], 1)
+        return None, None, None, query, entries, *earlier
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mixed: Tensor, plan: Plan) -> Tensor:
+        ctx.plan = plan
+        ctx.save_for_backward(mixed)
+        return mixed[plan.cells]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.plan.collect_backward(*ctx.saved_tensors, *gradients), None
 
 
 def _window(layer: Any, options: dict[str, Any]) -> int | None:
@@ -226,13 +242,15 @@ def _attention(
         raise NotImplementedError("its layers compute attention masks of their own")
     if given := [name for name in _UNSUPPORTED if options.get(name) is not None]:
         raise NotImplementedError(f"its attention takes {given[0]}")
-    _, heads, count, _ = query.shape
     # Each is [1, heads, inputs, head width].
+    call, (_, heads, count, _) = tree_call, query.shape
+    plan = call.plan(heads, key.shape[1], _window(layer, options), query.dtype)
     entries = torch.cat([part.transpose(1, 2).reshape(count, -1) for part in (key, value)], 1)
-    mixed = tree_call.attend(
-        layer, query.squeeze(0).transpose(0, 1), entries, key.shape[1], options
-    )
-    return mixed.view(1, count, heads, -1), None
+    given = layer, plan, query.squeeze(0).transpose(0, 1), entries
+    if not torch.is_grad_enabled():
+        return call.mix(layer, plan, call.spread(*given), options)[plan.cells].unsqueeze(0), None
+    cells = _Spread.apply(call, *given, *call.earlier(layer))
+    return _Collect.apply(call.mix(layer, plan, cells, options), plan).unsqueeze(0), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

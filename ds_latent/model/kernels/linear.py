@@ -13,8 +13,6 @@ from transformers.pytorch_utils import Conv1D
 
 from ds_latent.model.kernels.product import product, summed_outer
 
-_LINEAR = (nn.Linear, Conv1D)
-
 
 @dataclass
 class Pool:
@@ -25,11 +23,6 @@ class Pool:
     gradients: dict[Any, Tensor] = field(default_factory=dict)
     """By layer: of its weight, from calls that have added theirs up already."""
 
-    def back(self, layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient of a call's inputs, from that of its outputs. Both are [rows, features]."""
-        self.calls[layer].append((inputs, gradient))
-        return product(gradient, layer.weight if type(layer) is Conv1D else layer.weight.T)
-
 
 Opened = tuple[Tensor, Pool]
 _pools: ContextVar[dict[tuple[nn.Module, ...], Opened] | None] = ContextVar("pools", default=None)
@@ -37,7 +30,7 @@ _pools: ContextVar[dict[tuple[nn.Module, ...], Opened] | None] = ContextVar("poo
 
 def tune_linear_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer) in _LINEAR:
+        if type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(tuned_forward, layer)
 
 
@@ -63,22 +56,29 @@ def open_pool(*layers: Any) -> Opened | None:
     if pools is None or not torch.is_grad_enabled():
         return None
     if layers not in pools:
-        if not all(type(layer) in _LINEAR and layer.weight.requires_grad for layer in layers):
+        weights = [layer._parameters.get(name) for layer in layers for name in ("weight", "bias")]
+        if not all(weight is not None and weight.requires_grad for weight in weights[::2]):
             return None
         pool = Pool({layer: [] for layer in layers})
-        weights = (weight for layer in layers for weight in (layer.weight, layer.bias))
         pools[layers] = _Pool.apply(pool, *weights), pool
     return pools[layers]
 
 
 def tuned_forward(layer: Any, inputs: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return product(
-            inputs, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
-        )
+        return product(inputs, _matrix(layer), layer.bias)
     if pool := open_pool(layer):
         return _Call.apply(inputs, *pool, layer)
     return type(layer).forward(layer, inputs)
+
+
+def _matrix(layer: Any) -> Tensor:
+    """[outputs, inputs]"""
+    return layer.weight.T if type(layer) is Conv1D else layer.weight
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def _joined(parts: tuple[Tensor, ...]) -> Tensor:
@@ -90,21 +90,21 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pool: Pool, *weights: Tensor) -> Tensor:
-        ctx.pool = pool
+        ctx.pool, ctx.biases = pool, [bias is not None for bias in weights[1::2]]
         ctx.set_materialize_grads(False)
         return weights[0].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         found: list[Tensor | None] = [None]
-        for layer, calls in ctx.pool.calls.items():
+        for (layer, calls), has_bias in zip(ctx.pool.calls.items(), ctx.biases, strict=True):
             weight, bias = ctx.pool.gradients.pop(layer, None), None
             if calls:
                 inputs, gradients = map(_joined, zip(*calls, strict=True))
                 calls.clear()
                 pair = (inputs, gradients) if type(layer) is Conv1D else (gradients, inputs)
                 weight = summed_outer(*pair, weight)
-                bias = None if layer.bias is None else gradients.sum(0)
+                bias = gradients.sum(0) if has_bias else None
             found += weight, bias
         return tuple(found)
 
@@ -119,6 +119,5 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs,), (given,) = ctx.saved_tensors, gradients
-        rows = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (inputs, given))
-        return ctx.pool.back(ctx.layer, *rows).view_as(inputs), None, None, None
+        ctx.pool.calls[ctx.layer].append((_rows(ctx.saved_tensors[0]), _rows(gradients[0])))
+        return product(gradients[0], _matrix(ctx.layer).T), None, None, None

@@ -4,6 +4,8 @@ torch gives fp32 to MKL, which is half as fast on AMD's cores. oneDNN costs 15 m
 a call and half a millisecond for each new shape, which small products do not repay.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +15,7 @@ _SMALL_WEIGHT, _SMALL_PRODUCT, _FEW_ROWS = 2**16, 2**19, 64
 
 def product(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, with a matrix of [outputs, inputs] in either layout."""
-    is_large = matrix.numel() > _SMALL_WEIGHT and inputs.numel() * len(matrix) > _SMALL_PRODUCT
+    is_large = matrix.numel() > _SMALL_WEIGHT and inputs.numel() * matrix.shape[0] > _SMALL_PRODUCT
     if is_large and _suits_onednn(matrix):
         return _onednn(inputs.reshape(-1, inputs.shape[-1]), matrix, bias).view(
             *inputs.shape[:-1], len(matrix)
@@ -21,9 +23,16 @@ def product(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tenso
     return nn.functional.linear(inputs, matrix, bias)
 
 
+def products_for(weight: Tensor) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """`linear` and `mm` for rows and weights of this kind, with no choice left for each call."""
+    if weight.numel() > _SMALL_WEIGHT and _suits_onednn(weight):
+        return product, lambda rows, matrix: product(rows, matrix.T)
+    return nn.functional.linear, torch.mm
+
+
 def summed_outer(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
     """`left.T @ right`, which is a weight's gradient; added to `onto` in place, if it is given."""
-    is_large = len(left) > _FEW_ROWS and left.shape[1] * right.shape[1] > _SMALL_WEIGHT
+    is_large = left.shape[0] > _FEW_ROWS and left.shape[1] * right.shape[1] > _SMALL_WEIGHT
     if is_large and _suits_onednn(left):
         found = _onednn(left.T, right.contiguous().T, None)
         return found if onto is None else onto.add_(found)

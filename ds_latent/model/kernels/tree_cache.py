@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ds_latent.model.kernels.attention import PADDING, TRUNK, Cache, Cached, Grid, TreeCall
 from ds_latent.model.kernels.indices import integers, send_together, spans, take
+from ds_latent.model.kernels.llama import llama_stack
 
 MOST_BRANCHES = 16
 """Attention costs the square of a tree's size, so a larger group gets more trees."""
@@ -58,7 +59,7 @@ class TreeKVCache:
     """
 
     def __init__(self, lm: PreTrainedModel, trees: int) -> None:
-        self._lm = lm
+        self._lm, self._dtype, self._stack = lm, lm.dtype, llama_stack(lm)
         # The bookkeeping is in NumPy, whose operators cost the host less than torch's.
         self._trees, self._filled = np.arange(trees), np.zeros(trees, np.int64)
         self._keys = np.zeros((2, trees, 0), np.int64)
@@ -84,18 +85,10 @@ class TreeKVCache:
             found = TreeKVCache(self._lm, 1).states(filler, trunks(integers([1])), every_layer)
             return [hidden[:0] for hidden in found]
         call, positions = self._admit(places, inputs.device)
-        output = self._lm.base_model(
-            inputs_embeds=inputs[None].to(self._lm.dtype),
-            position_ids=positions[None],
-            # transformers passes a 4-D mask on untouched, instead of building its own.
-            attention_mask=inputs.new_zeros(1, 1, 1, 1),
-            use_cache=False,
-            output_hidden_states=every_layer,
-            tree_call=call,
-        )
+        given = inputs.to(self._dtype), positions, call, every_layer
+        states = (self._stack and self._stack.states(*given)) or self._through_modules(*given)
         self._cache = dict(call.present)
-        earlier = output.hidden_states[:-1] if every_layer else ()
-        return [hidden.squeeze(0) for hidden in (*earlier, output.last_hidden_state)]
+        return states
 
     def prune(self, live_trees: Tensor) -> None:
         """Forget the other trees, once they are so many that the copy pays."""
@@ -106,6 +99,21 @@ class TreeKVCache:
         self._trees, self._filled, self._keys = live, self._filled[kept], self._keys[:, kept]
         for layer, cached in self._cache.items():
             self._cache[layer] = Cached(take(cached.entries, torch.from_numpy(kept)))
+
+    def _through_modules(
+        self, inputs: Tensor, positions: Tensor, call: TreeCall, every_layer: bool
+    ) -> list[Tensor]:
+        output = self._lm.base_model(
+            inputs_embeds=inputs[None],
+            position_ids=positions[None],
+            # transformers passes a 4-D mask on untouched, instead of building its own.
+            attention_mask=inputs.new_zeros(1, 1, 1, 1),
+            use_cache=False,
+            output_hidden_states=every_layer,
+            tree_call=call,
+        )
+        earlier = output.hidden_states[:-1] if every_layer else ()
+        return [hidden.squeeze(0) for hidden in (*earlier, output.last_hidden_state)]
 
     def _admit(self, places: Places, device: torch.device) -> tuple[TreeCall, Tensor]:
         """Give each input the next free column of its tree. Returns its position, too."""
