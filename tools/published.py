@@ -3,20 +3,21 @@
     python tools/published.py codi            # loss curves at length 3, modulus 50
     python tools/published.py codi-failure    # length 4, modulus 41: CODI, and our recipe
     python tools/published.py signs           # no chain of thought, text, Coconut and mixtures
+    python tools/published.py signs-no-cot    # the first of those, trained as slowly as theirs
 
-The first two are of Liang and Pan (arXiv 2602.00449), and the last of CoT2 (arXiv 2505.23648).
+The first two are of Liang and Pan (arXiv 2602.00449), and the others of CoT2 (arXiv 2505.23648).
 Stop it at any time: the same command continues.
 """
 
 import json
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from comparison.runner import Runner, Trial, command_line, running
-from league import Arena, League
+from comparison.display import spread
+from comparison.runner import SPLITS, Runner, Trial, command_line, running
+from league import SEEDS
 
 from ds_latent.common.tables import markdown_table
 from ds_latent.config.loading import flat_settings
@@ -34,6 +35,15 @@ CURVES = {
     "teacher": ("teacher_loss", 5 / 3, (1.07, 0.75, 0.34, 0.12, 0.014, 0.007)),
 }
 SIGNS = {"no-cot": 68.4, "cot": 84.9, "coconut": 92.6, "soft-tokens": 98.9}
+OF_SIGNS = {
+    "coconut": {"latent.max_thoughts": 4},
+    "soft-tokens": {
+        "latent.max_thoughts": 3,
+        "latent.heads": False,
+        "parts.latent": {"name": "ds_latent.parts:SoftTokens", "top": 80},
+        "train.weight_decay": 0.1,
+    },
+}
 _SMOOTHING = 50
 
 
@@ -76,35 +86,48 @@ def codi_failure(runner: Runner) -> Rows:
 
 
 def signs(runner: Runner) -> Rows:
-    """Larger batches and rates than theirs, whose 1,000 epochs of 16 take hours for each method.
+    """A tenth of their 1,000 epochs, at a far higher rate."""
+    common = {"train.steps": 8000, "train.batch_size": 64, "train.lr": 3e-3}
+    trials = {
+        method: [_signs(runner, method, common | {"run.seed": seed}) for seed in SEEDS]
+        for method in SIGNS
+    }
+    runner.finish([trial for own in trials.values() for trial in own])
+    return [_beside_signs(method, own) for method, own in trials.items()]
 
-    As in their own method, `soft-tokens` learns all partial sums of a length as one mixture.
-    """
-    common = {"train.batch_size": 128, "train.weight_decay": 0.1, "latent.per_thought": 1}
-    latent = {"name": "ds_latent.parts:SoftTokens", "top": 80}
-    one_path = Arena({}, 4, 75, (3e-3, 1e-2), 3, common)
-    all_paths = replace(
-        one_path, longest_chain=3, settings=common | {"latent.heads": False, "parts.latent": latent}
-    )
-    if not (data := runner.out / "signs-all-paths" / "data").exists():
+
+def signs_no_cot(runner: Runner) -> Rows:
+    """With their batch, rate and epochs."""
+    theirs = {"train.epochs": 1000, "train.batch_size": 16, "train.lr": 1e-4}
+    theirs |= {"train.lr_schedule": "constant", "train.weight_decay": 0.01, "eval.every": 16000}
+    runner.finish([trial := _signs(runner, "no-cot", theirs)])
+    return [_beside_signs("no-cot", [trial])]
+
+
+def _signs(runner: Runner, method: str, changes: dict) -> Trial:
+    """As in their own method, `soft-tokens` learns all partial sums of a length as one mixture."""
+    is_mixed = method == "soft-tokens"
+    name = "signs-all-paths" if is_mixed else "signs"
+    if not (data := runner.out / name / "data").exists():
         task = make_task("signs", 0, {})
-        task.splits["sft"] = list(map(with_all_paths, task.splits["sft"]))
+        if is_mixed:
+            task.splits["sft"] = list(map(with_all_paths, task.splits["sft"]))
         write_task(task, data)
-    league, (*plain, mixed) = (
-        League(runner, {"signs": one_path, data.parent.name: all_paths}),
-        SIGNS,
-    )
-    return [
-        {"method": line["variant"], "published accuracy %": SIGNS[line["variant"]]}
-        | {"ours": round(100 * line["accuracy"]["mean"], 1)}
-        | {"deviation": round(100 * line["accuracy"]["sd"], 1)}
-        for line in league.play(data.parent.name, [mixed]) + league.play("signs", plain)
-    ]
+    settings = {"sft.method": method, "train.warmup_steps": 20, "train.weight_decay": 0.0}
+    settings |= {"engine.precision": "fp32", "eval.every": 2000, "checkpoint.every": 8000}
+    settings |= {"latent.per_thought": 1, "prompt.max_answer_tokens": 16}
+    return runner.trial(name, "sft", settings | _files(data) | OF_SIGNS.get(method, {}) | changes)
+
+
+def _beside_signs(method: str, trials: list[Trial]) -> dict[str, Any]:
+    found = (spread([100 * t.result[split]["accuracy"] for t in trials]) for split in SPLITS)
+    shown = (f"{own['mean']:.1f}" + (f" ± {own['sd']:.1f}" if trials[1:] else "") for own in found)
+    return {"method": method, "published": SIGNS[method]} | dict(zip(SPLITS, shown, strict=True))
 
 
 def with_all_paths(row: dict[str, Any]) -> dict[str, Any]:
     signed = [(int(digit), -int(digit)) for digit in row["question"].split()]
-    sums = (map(sum, product(*signed[:length])) for length in range(1, len(signed)))
+    sums = (map(sum, product(*signed[:length])) for length in range(1, len(signed) + 1))
     return row | {"steps": [" ".join(map(str, own)) for own in sums]}
 
 
@@ -113,12 +136,21 @@ def _polynomial(runner: Runner, length: int, modulus: int, recipe: str, changes:
     if not (data := runner.out / name / "data").exists():
         write_task(make_task("polynomial", 0, {"length": length, "modulus": modulus}), data)
     settings = flat_settings(CONFIGS / f"polynomial-{recipe}.yaml") | changes
-    settings |= {"data.train": f"{data}/sft.jsonl", "data.val": f"{data}/val.jsonl"}
-    return runner.trial(name, "sft", settings | {"model.path": f"{data}/model"})
+    return runner.trial(name, "sft", settings | _files(data))
+
+
+def _files(data: Path) -> dict[str, str]:
+    names = {"data.train": "sft.jsonl", "data.val": "val.jsonl", "model.path": "model"}
+    return {key: str(data / name) for key, name in names.items()}
 
 
 def main() -> None:
-    experiments = {"codi": codi, "codi-failure": codi_failure, "signs": signs}
+    experiments = {
+        "codi": codi,
+        "codi-failure": codi_failure,
+        "signs": signs,
+        "signs-no-cot": signs_no_cot,
+    }
     parser = command_line(__doc__, "runs/published")
     parser.add_argument("experiment", choices=list(experiments))
     args = parser.parse_args()

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -121,7 +122,7 @@ def _lines(text: str, name: str) -> Iterator[tuple[str, str]]:
 
 
 def _json_tables(text: str, name: str, has_question: HasQuestion) -> dict[str, Table]:
-    first = text.lstrip().partition("\n")[0].strip()
+    first = line[0].strip() if (line := re.search(r"\S.*", text)) else ""
     if first.startswith("["):
         return {"train": numbered(name, _json(text, name, None))}
     if first.startswith("{") and not first.endswith("}"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,16 +37,16 @@ class TrainingData:
     train: Sequence[Problem]
     val: list[Problem]
     cut: Cut
-    fingerprints: dict[str, str | None]
-    hashes: np.ndarray
-    """Of the training problems, in their order."""
 
-    @staticmethod
-    def of(
-        whole: Sequence[Problem], train: Sequence[Problem], val: list[Problem], cut: Cut
-    ) -> "TrainingData":
-        prints = {"data.train": fingerprint(train), "data.val": fingerprint(val) if val else None}
-        return TrainingData(whole, train, val, cut, prints, hashes(train))
+    @cached_property
+    def fingerprints(self) -> dict[str, str | None]:
+        val = fingerprint(self.val) if self.val else None
+        return {"data.train": fingerprint(self.train), "data.val": val}
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """Of the training problems, in their order."""
+        return hashes(self.train)
 
     def seen_by(
         self, recorded: np.ndarray | None, hold_outs: Mapping[str, str]
@@ -54,10 +55,9 @@ class TrainingData:
         return union(recorded, *(seen_by_old_model(hold_outs, p) for p in (self.whole, self.val)))
 
     def validation(self, seen_before: np.ndarray | None, most: int | None) -> Validation:
-        seen = np.concatenate(
-            [self.hashes, self.hashes[:0] if seen_before is None else seen_before]
-        )
-        unseen = [p for p, old in zip(self.val, are_seen(self.val, seen), strict=True) if not old]
+        seen = union(self.hashes, seen_before) if self.val else None
+        old = [] if seen is None else are_seen(self.val, seen)
+        unseen = [problem for problem, is_old in zip(self.val, old, strict=True) if not is_old]
         if unseen:
             return Validation(unseen[:most], "val", len(self.val) - len(unseen))
         return Validation(
@@ -93,4 +93,4 @@ def read_training_data(
             )
         elif data.val:
             val = read_problems(data.val, False, need_answer, columns, setting="--data.val_columns")
-        return TrainingData.of(whole, splits.sft if is_worked else splits.rl, val, cut)
+    return TrainingData(whole, splits.sft if is_worked else splits.rl, val, cut)

@@ -39,4 +39,8 @@ def _mapped(data: TrainingData, file: IO[bytes]) -> TrainingData:
     spans = write_problems(data.whole, file)
     trained = spans[[problem.index for problem in data.train]]
     whole, train = (MappedProblems(file.name, rows) for rows in (spans, trained))
-    return replace(data, whole=whole, train=train)
+    mapped = replace(data, whole=whole, train=train)
+    # What this rank works out anyway, the others need not.
+    known = ("fingerprints", "hashes") if data.val else ("fingerprints",)
+    vars(mapped).update({name: getattr(data, name) for name in known})
+    return mapped

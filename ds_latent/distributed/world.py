@@ -118,6 +118,8 @@ class World:
         return [pickle.loads(parcel.numpy().data) for parcel in inbox.split(due.tolist())]
 
     def any(self, condition: bool) -> bool:
+        if self.size == 1:
+            return bool(condition)
         flag = torch.tensor(int(condition))
         dist.all_reduce(flag, dist.ReduceOp.MAX, self._group)
         return bool(flag)

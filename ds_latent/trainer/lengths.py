@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def longest_problems(data: TrainingData, spec: ModelSpec) -> TrainingData:
     is_doubtful = bounds + beside > (spec.policy.context or math.inf)
     is_doubtful[bounds.argsort(stable=True)[-_ALWAYS_MEASURED:]] = True
     chosen = [data.train[row] for row in is_doubtful.nonzero()[0].tolist()]
-    return TrainingData.of(data.whole, chosen, data.val, data.cut)
+    return replace(data, train=chosen, val=[])
 
 
 def _most_tokens(text: str) -> int:

@@ -246,10 +246,10 @@ def _attention(
     call, (_, heads, count, _) = tree_call, query.shape
     plan = call.plan(heads, key.shape[1], _window(layer, options), query.dtype)
     entries = torch.cat([part.transpose(1, 2).reshape(count, -1) for part in (key, value)], 1)
-    given = layer, plan, query.squeeze(0).transpose(0, 1), entries
+    inputs = layer, plan, query.squeeze(0).transpose(0, 1), entries
     if not torch.is_grad_enabled():
-        return call.mix(layer, plan, call.spread(*given), options)[plan.cells].unsqueeze(0), None
-    cells = _Spread.apply(call, *given, *call.earlier(layer))
+        return call.mix(layer, plan, call.spread(*inputs), options)[plan.cells].unsqueeze(0), None
+    cells = _Spread.apply(call, *inputs, *call.earlier(layer))
     return _Collect.apply(call.mix(layer, plan, cells, options), plan).unsqueeze(0), None
 
 

@@ -68,7 +68,7 @@ class Stack:
             return None
         rotation, plan, mixed, states = self._rotation(hidden, positions), None, None, []
         for last, layer in self._pairs:
-            last_plan = plan
+            last_plan: Any = plan
             plan = call.plan(*self._heads, layer.window, hidden.dtype) if layer else None
             span = _Span(last, last_plan, layer, plan, rotation)
             if torch.is_grad_enabled():
