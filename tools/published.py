@@ -3,9 +3,8 @@
     python tools/published.py codi            # loss curves at length 3, modulus 50
     python tools/published.py codi-failure    # length 4, modulus 41: CODI, and our recipe
     python tools/published.py signs           # no chain of thought, text, Coconut and mixtures
-    python tools/published.py signs-no-cot    # the first of those, trained as slowly as theirs
 
-The first two are of Liang and Pan (arXiv 2602.00449), and the others of CoT2 (arXiv 2505.23648).
+The first two are of Liang and Pan (arXiv 2602.00449), and the last of CoT2 (arXiv 2505.23648).
 Stop it at any time: the same command continues.
 """
 
@@ -87,24 +86,12 @@ def codi_failure(runner: Runner) -> Rows:
 
 def signs(runner: Runner) -> Rows:
     """A tenth of their 1,000 epochs, at a far higher rate."""
-    common = {"train.steps": 8000, "train.batch_size": 64, "train.lr": 3e-3}
-    trials = {
-        method: [_signs(runner, method, common | {"run.seed": seed}) for seed in SEEDS]
-        for method in SIGNS
-    }
+    trials = {method: [_signs(runner, method, seed) for seed in SEEDS] for method in SIGNS}
     runner.finish([trial for own in trials.values() for trial in own])
     return [_beside_signs(method, own) for method, own in trials.items()]
 
 
-def signs_no_cot(runner: Runner) -> Rows:
-    """With their batch, rate and epochs."""
-    theirs = {"train.epochs": 1000, "train.batch_size": 16, "train.lr": 1e-4}
-    theirs |= {"train.lr_schedule": "constant", "train.weight_decay": 0.01, "eval.every": 16000}
-    runner.finish([trial := _signs(runner, "no-cot", theirs)])
-    return [_beside_signs("no-cot", [trial])]
-
-
-def _signs(runner: Runner, method: str, changes: dict) -> Trial:
+def _signs(runner: Runner, method: str, seed: int) -> Trial:
     """As in their own method, `soft-tokens` learns all partial sums of a length as one mixture."""
     is_mixed = method == "soft-tokens"
     name = "signs-all-paths" if is_mixed else "signs"
@@ -113,21 +100,22 @@ def _signs(runner: Runner, method: str, changes: dict) -> Trial:
         if is_mixed:
             task.splits["sft"] = list(map(with_all_paths, task.splits["sft"]))
         write_task(task, data)
-    settings = {"sft.method": method, "train.warmup_steps": 20, "train.weight_decay": 0.0}
+    settings = {"sft.method": method, "run.seed": seed, "train.steps": 8000, "train.batch_size": 64}
+    settings |= {"train.lr": 3e-3, "train.warmup_steps": 20, "train.weight_decay": 0.0}
     settings |= {"engine.precision": "fp32", "eval.every": 2000, "checkpoint.every": 8000}
     settings |= {"latent.per_thought": 1, "prompt.max_answer_tokens": 16}
-    return runner.trial(name, "sft", settings | _files(data) | OF_SIGNS.get(method, {}) | changes)
+    return runner.trial(name, "sft", settings | _files(data) | OF_SIGNS.get(method, {}))
 
 
 def _beside_signs(method: str, trials: list[Trial]) -> dict[str, Any]:
     found = (spread([100 * t.result[split]["accuracy"] for t in trials]) for split in SPLITS)
-    shown = (f"{own['mean']:.1f}" + (f" ± {own['sd']:.1f}" if trials[1:] else "") for own in found)
+    shown = (f"{own['mean']:.1f} ± {own['sd']:.1f}" for own in found)
     return {"method": method, "published": SIGNS[method]} | dict(zip(SPLITS, shown, strict=True))
 
 
 def with_all_paths(row: dict[str, Any]) -> dict[str, Any]:
     signed = [(int(digit), -int(digit)) for digit in row["question"].split()]
-    sums = (map(sum, product(*signed[:length])) for length in range(1, len(signed) + 1))
+    sums = (map(sum, product(*signed[:length])) for length in range(1, len(signed)))
     return row | {"steps": [" ".join(map(str, own)) for own in sums]}
 
 
@@ -145,12 +133,7 @@ def _files(data: Path) -> dict[str, str]:
 
 
 def main() -> None:
-    experiments = {
-        "codi": codi,
-        "codi-failure": codi_failure,
-        "signs": signs,
-        "signs-no-cot": signs_no_cot,
-    }
+    experiments = {"codi": codi, "codi-failure": codi_failure, "signs": signs}
     parser = command_line(__doc__, "runs/published")
     parser.add_argument("experiment", choices=list(experiments))
     args = parser.parse_args()
