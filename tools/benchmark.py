@@ -14,6 +14,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -263,7 +264,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model, questions, scratch = args.model, Path(args.questions).resolve(), Path(folder)
         if model in MODELS:
-            write_random_model(args.model, Path(model := f"{scratch}/model"))
+            # Libraries greet on standard output.
+            with redirect_stdout(sys.stderr):
+                write_random_model(args.model, Path(model := f"{scratch}/model"))
         elif Path(model).exists():
             model = str(Path(model).resolve())
         if args.questions == "random":

@@ -76,11 +76,11 @@ def cuda_tests(workers: int, check: Check) -> Verdict:
 def train(check: Check, folder: Path, precision: str, steps: int) -> RunFolder:
     """The default method on `arithmetic`."""
     task, run = folder / f"task-{precision}-{steps}", folder / f"run-{precision}-{steps}"
-    check.python("-m", "ds_latent", "task", "arithmetic", task, "--length", 2)
+    check.python("-m", "ds_latent", "task", "arithmetic", task, "--length", 3)
     settings = {"model.path": task / "model", "data.train": task / "sft.jsonl", "run.dir": run}
     settings |= {"data.val": task / "val.jsonl", "train.steps": steps, "eval.every": steps}
     settings |= {"train.batch_size": 64, "train.lr": 3e-3, "train.warmup_steps": 20}
-    settings |= {"engine.precision": precision, "latent.max_thoughts": 2}
+    settings |= {"engine.precision": precision, "latent.max_thoughts": 3}
     check.python("-m", "ds_latent", "sft", *flags(settings), "--prompt.max_answer_tokens", 4)
     return RunFolder(run)
 
