@@ -29,7 +29,7 @@ from ds_latent.config.presets import DEFAULT_PRESET
 
 TOOLS = Path(__file__).parent
 SCORE = ["--rl.latent_gradient", "score"]
-FP32 = ["--engine.precision", "fp32"]
+FP32, BF16 = (["--engine.precision", name] for name in ("fp32", "bf16"))
 SFT = {"default": DEFAULT_PRESET} | {name: name for name in ("coconut", "codi", "pccot", "cot")}
 JOBS = ["rl", *(f"sft-{name}" for name in SFT), "eval", "generate"]
 EXTRAS = [
@@ -75,7 +75,10 @@ def measure(*words: object, env: dict[str, str] | None = None) -> Report:
     if done.returncode:
         sys.exit(done.stderr)
     found = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"'))
-    return {key: value for line in found for key, value in line.items()}
+    report = {key: value for line in found for key, value in line.items()}
+    # At once, so that a benchmark that is cut short loses no figure.
+    print(f"  {json.dumps(report)}", file=sys.stderr, flush=True)
+    return report
 
 
 @dataclass
@@ -116,7 +119,11 @@ class Benchmark:
 
     def sft(self, method: str) -> Report:
         peer = self.step("plain_sft", self.batch, "--method", method)
-        return beside(peer, self.step("sft_step", self.batch, "--method", method, *FP32))
+        ours = partial(self.step, "sft_step", self.batch, "--method", method)
+        report = beside(peer, ours(*FP32))
+        if peer["device"] == "cuda":
+            report["speedup_bf16"] = peer["seconds"] / ours(*BF16)["seconds"]
+        return report
 
     def eval(self) -> Report:
         side = partial(replace(self, questions=self.test).step, "answering", EVALUATED)
@@ -166,7 +173,7 @@ class Benchmark:
         plain = measure("-c", YARDSTICK, self.prompts, self.model, self.questions, *options)
         steps = {"score": self.product(*SCORE, *FP32), "default": self.product(*FP32)}
         if machine["bf16"]:
-            steps["bf16"] = self.product(*SCORE, "--engine.precision", "bf16")
+            steps["bf16"] = self.product(*SCORE, *BF16)
         gains = {k: plain["plain_seconds"]["total"] / step["seconds"] for k, step in steps.items()}
         plain_memory = plain["gpu_mib"] or plain["peak_rss_mib"]
         return {

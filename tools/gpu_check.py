@@ -29,10 +29,16 @@ from ds_latent.runs.run_folder import RunFolder, read_lines
 
 ROOT = Path(__file__).parents[1]
 # In seconds. The first checks share the GPU, and each benchmark has it to itself.
-FIRST_LIMIT, BENCHMARK_LIMITS = 130, {"rl": 190, "sft-default": 70, "sft-coconut": 70}
+FIRST_LIMIT, BENCHMARK_LIMITS = 120, {"rl": 170, "sft-default": 90, "sft-coconut": 90}
 PROCESSOR_PATIENCE = 3
 LEARNING_STEPS, LEAST_ACCURACY, MOST_ROUNDING = 300, 0.5, 0.05
 DEVICE = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
+WRITE_MODEL = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from speed.random_inputs import write_random_model
+write_random_model(*sys.argv[2:])
+"""
 
 Verdict = tuple[str, str]
 """Passed, failed or skipped, and what was found."""
@@ -100,13 +106,15 @@ def learning(folder: Path, check: Check) -> Verdict:
 
 def benchmark(job: str, words: list[object], check: Check) -> Verdict:
     report = json.loads(check.python("tools/benchmark.py", *words, "--only", job, "--json"))
-    if job == "rl":
-        seconds = f"{report['default']['seconds']:.3f} s"
-        keys = "speedup_default", "speedup", "speedup_bf16"
-        gains = ", ".join(f"{key} {report[key]:.1f}" for key in keys if report[key])
-        return "passed", f"{seconds}; {gains}"
-    own = report[job.replace("-", "_")]
-    return "passed", f"{own['ours']['seconds']:.3f} s; speedup {own['speedup']:.1f}"
+    own = report.get(job.replace("-", "_"), report)
+    seconds = own["default" if job == "rl" else "ours"]["seconds"]
+    gains = (f"{key} {gain:.1f}" for key, gain in own.items() if key.startswith("speedup") and gain)
+    return "passed", f"{seconds:.3f} s a step in fp32; {', '.join(gains)}"
+
+
+def random_model(name: str, folder: Path, check: Check) -> Verdict:
+    check.python("-c", WRITE_MODEL, ROOT / "tools", name, folder)
+    return "passed", name
 
 
 def _verdict(holds: bool, found: str) -> Verdict:
@@ -137,19 +145,23 @@ def main() -> None:
     ).stdout.strip()
     patience = 1 if gpu else PROCESSOR_PATIENCE
     sizes = ["--prompts", 16, "--batch", 32] if gpu else []
-    words = ["random-1b" if gpu else "random-narrow", "random", "--repeat", 2, *sizes]
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(3 if gpu else 1) as pool:
+    name = "random-1b" if gpu else "random-narrow"
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(4 if gpu else 1) as pool:
+        # A check that is killed cannot clean up after itself.
+        os.environ["TMPDIR"], folder = scratch, Path(scratch)
         first = {
             "CUDA tests": partial(cuda_tests, 6 if gpu else 0),
-            "bf16 against fp32": partial(precisions, Path(scratch)),
-            "learning": partial(learning, Path(scratch)),
+            "bf16 against fp32": partial(precisions, folder),
+            "learning": partial(learning, folder),
+            "random model": partial(random_model, name, folder / name),
         }
         rows = list(
             pool.map(lambda pair: attempt(out, *pair, patience * FIRST_LIMIT), first.items())
         )
-    for job, seconds in BENCHMARK_LIMITS.items():
-        rows.append(attempt(out, job, partial(benchmark, job, words), patience * seconds))
-    heading = f"On {gpu or 'the processor, as there is no GPU'}, with {words[0]}:"
+        words = [folder / name, "random", "--repeat", 2, *sizes]
+        for job, seconds in BENCHMARK_LIMITS.items():
+            rows.append(attempt(out, job, partial(benchmark, job, words), patience * seconds))
+    heading = f"On {gpu or 'the processor, as there is no GPU'}:"
     table = f"{heading}\n\n{markdown_table(rows)}\n"
     files.write_text(out / "table.md", table)
     print(f"{table}\nThe table and each check's log are in {out}")

@@ -4,10 +4,11 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from ds_latent.model.reasoner import LatentReasoner
 
     Model = str | PathLike[str] | LatentReasoner
+
+T = TypeVar("T")
 
 
 class Scores(dict[str, Any]):
@@ -61,29 +64,26 @@ def evaluate(
     of those by name. The other arguments are the options of `ds-latent eval`. With `all_ranks`,
     every rank of a launcher must call this, and they share the work.
     """
-    with _measuring(model, all_ranks):
+    with _measuring(model, all_ranks) as ranks:
         sets = dict(data) if isinstance(data, Mapping) else {_name_of(data): data}
         if not sets:
             raise UserError("there are no problems to evaluate on")
         with progress.working("Reading the data"):
-            problems = {name: _read(name, found, columns) for name, found in sets.items()}
-        target = _claim(Path(out), sets.values()) if out and rank_hint() == 0 else None
-        grader = _grader(matcher)
+            problems = ranks.each(
+                lambda: {k: _read(k, found, columns) for k, found in sets.items()}
+            )
+        target = ranks.each(
+            lambda: _claim(Path(out), sets.values()) if out and ranks.writes else None
+        )
+        grader = ranks.each(lambda: _grader(matcher))
         models = [model] if against is None else [model, against]
         if temperature is None and isinstance(samples, int) and samples > 1:
             temperature = 1.0
-        suite = Suite(problems, grader, temperature, seed, samples, max_thoughts, explain)
-        work = (
-            [*map(fingerprint, problems.values())],
-            temperature,
-            seed,
-            samples,
-            max_thoughts,
-            explain,
-        )
-        with _ranks(all_ranks, models, work) as world:
-            loaders = _loaders(models, as_list(parts), grader, token_budget, world)
-            rows = [suite.answer(load(), name) for name, load in loaders]
+        options = temperature, seed, samples, max_thoughts, explain
+        ranks.require_same(models, problems.values(), options)
+        loaders = ranks.each(lambda: _loaders(models, as_list(parts), grader, token_budget, ranks))
+        suite = Suite(problems, grader, *options)
+        rows = [suite.answer(ranks.each(load), name) for name, load in loaders]
         with progress.working("Summing up"):
             scores = Scores(suite.report(*rows))
     scores.rows = [row for own in rows for row in own]
@@ -107,19 +107,49 @@ def probe(
 
     The arguments are those of `evaluate`, for one set of problems.
     """
-    with _measuring(model, all_ranks):
+    with _measuring(model, all_ranks, needs_latents=True) as ranks:
         with progress.working("Reading the data"):
-            problems = _read(_name_of(data), data, columns)
-        grader = _grader(matcher)
-        with _ranks(all_ranks, [model], (fingerprint(problems), seed)) as world:
-            ((_, load),) = _loaders([model], as_list(parts), grader, token_budget, world)
-            from ds_latent.evaluation.probe import Probe
+            problems = ranks.each(lambda: _read(_name_of(data), data, columns))
+        grader = ranks.each(lambda: _grader(matcher))
+        ranks.require_same([model], [problems], seed)
+        ((_, load),) = ranks.each(
+            lambda: _loaders([model], as_list(parts), grader, token_budget, ranks)
+        )
+        from ds_latent.evaluation.probe import Probe
 
-            return Probe(load(), problems, grader, seed).report()
+        return Probe(ranks.each(load), problems, grader, seed).report()
+
+
+@dataclass(frozen=True)
+class _Ranks:
+    """Those that share the work. Without a world, this process does it alone."""
+
+    world: "World | None"
+    needs_latents: bool
+
+    @property
+    def writes(self) -> bool:
+        return self.world.is_first if self.world else rank_hint() == 0
+
+    def each(self, action: Callable[[], T]) -> T:
+        return self.world.each(action) if self.world else action()
+
+    def require_same(
+        self, models: "list[Model]", sets: Iterable[list[Problem]], options: object
+    ) -> None:
+        if self.world:
+            names = [str(model) for model in models if isinstance(model, str | PathLike)]
+            work = names, list(map(fingerprint, sets)), options
+            if any(found != work for found in self.world.gather(work)):
+                raise SharedError(
+                    "the ranks share one evaluation, but their models, data or options differ"
+                )
 
 
 @contextmanager
-def _measuring(model: "Model | None", all_ranks: bool) -> Iterator[None]:
+def _measuring(
+    model: "Model | None", all_ranks: bool, needs_latents: bool = False
+) -> Iterator[_Ranks]:
     if model is None:
         raise UserError("there is no model to evaluate; a run that was stopped short has none")
 
@@ -128,24 +158,13 @@ def _measuring(model: "Model | None", all_ranks: bool) -> Iterator[None]:
             print(line, file=sys.stderr, flush=True)
 
     with variables(library_defaults()), temporary_imports(), progress.reporting(say):
-        yield
+        if not all_ranks:
+            yield _Ranks(None, needs_latents)
+            return
+        from ds_latent.distributed.world import joined
 
-
-@contextmanager
-def _ranks(all_ranks: bool, models: "list[Model]", work: object) -> "Iterator[World | None]":
-    """The ranks that share the `work`, or None if this process does it alone."""
-    if not all_ranks:
-        yield None
-        return
-    from ds_latent.distributed.world import joined
-
-    with joined(EngineConfig().start_seconds) as world:
-        names = [str(model) for model in models if isinstance(model, str | PathLike)]
-        if any(found != (names, work) for found in world.gather((names, work))):
-            raise SharedError(
-                "the ranks share one evaluation, but their models, data or options differ"
-            )
-        yield world
+        with joined(EngineConfig().start_seconds) as world:
+            yield _Ranks(world, needs_latents)
 
 
 def _grader(matcher: Callable[[str, str], Any] | str | None) -> Grader:
@@ -186,7 +205,7 @@ def _loaders(
     parts: list[Any],
     grader: Grader,
     token_budget: int | None,
-    world: "World | None",
+    ranks: _Ranks,
 ) -> list[tuple[str, Callable[[], "LatentReasoner"]]]:
     """Each model's name, and a function that loads it, so that one is in memory at a time."""
     with progress.working("Loading torch and transformers"):
@@ -196,10 +215,11 @@ def _loaders(
         from ds_latent.model.reasoner import LatentReasoner
 
     def load(model: "Model", own: Iterable[Any]) -> LatentReasoner:
+        world = ranks.world
         if not isinstance(model, LatentReasoner):
             model = LatentReasoner.from_pretrained(model, world.device if world else None, own)
         alone = LatentReasoner(model.spec, model.policy, model.explainer)
-        sharing = SpreadReasoner(alone, world) if world else alone
+        sharing = SpreadReasoner(alone, world, ranks.needs_latents) if world else alone
         sharing.token_budget = token_budget or model.token_budget
         return sharing
 

@@ -14,7 +14,14 @@ from typing import Any
 
 from ds_latent.cli.spawn import follow_spawner, spawn
 from ds_latent.common import progress
-from ds_latent.common.errors import EXIT_INTERRUPTED, Interrupted, UserError
+from ds_latent.common.errors import (
+    EXIT_FAILED,
+    EXIT_INTERRUPTED,
+    Interrupted,
+    UserError,
+    complain,
+    exit_now,
+)
 from ds_latent.config.loading import Layer, load_config, load_eval_sets, parse_override
 from ds_latent.config.schema import COLUMN_SETTINGS, SETTINGS, Command
 from ds_latent.distributed.launchers import rank_hint, size_hint
@@ -195,18 +202,26 @@ def _spawn_ranks(arguments: Namespace, saves: bool = True) -> int | None:
 
     A command that `saves` answers a signal in its own time.
     """
-    if not follow_spawner() and arguments.nproc:
+    if not (is_spawned := follow_spawner()) and arguments.nproc:
         if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             raise UserError("--nproc starts its own ranks; leave it out under another launcher")
         return spawn(arguments.words, arguments.nproc)
-    if arguments.owns_process and not saves:
+    if is_spawned and not saves:
+        for number in stop_signals():
+            signal.signal(number, _leave)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
-    elif arguments.owns_process:
+    elif arguments.owns_process and saves:
         # A request to stop waits for the run to listen, and one after its end changes nothing.
         signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         for number in stop_signals():
             signal.signal(number, lambda *_: None)
     return None
+
+
+def _leave(*_: object) -> None:
+    if rank_hint() == 0:
+        complain("interrupted")
+    exit_now(EXIT_FAILED)
 
 
 def _columns(arguments: Namespace) -> dict[str, str | None]:

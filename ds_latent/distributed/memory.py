@@ -36,9 +36,14 @@ def position_bytes(lm: Any) -> int:
 
 
 def token_budget(
-    memory: int, ranks: int, engine: EngineConfig, networks: Sequence[nn.Module], lm: nn.Module
+    memory: int,
+    ranks: int,
+    engine: EngineConfig,
+    networks: Sequence[nn.Module],
+    lm: nn.Module,
+    passes: int = 1,
 ) -> int:
-    """For a GPU of `memory` bytes that holds `networks` and trains `lm`.
+    """For a GPU of `memory` bytes that holds `networks`, and trains `lm` in so many `passes`.
 
     It goes by sizes and not by what is free, so that all ranks and every resume agree.
     """
@@ -51,6 +56,6 @@ def token_budget(
     if not engine.offload_optimizer:
         # Master weights, two moments, and ZeRO's gradient in fp32.
         held += 16 * trained / ranks if engine.zero_stage and ranks > 1 else 12 * trained
-    positions = (_USABLE * memory - _RESERVED - held) / position_bytes(lm)
+    positions = (_USABLE * memory - _RESERVED - held) / (passes * position_bytes(lm))
     least = PROCESSOR_BUDGET if engine.gradient_checkpointing else _STEP
     return min(max(int(positions // _STEP) * _STEP, least), _MOST_POSITIONS)

@@ -14,11 +14,14 @@ from ds_latent.model.spec import ModelSpec
 
 
 class SpreadReasoner(LatentReasoner):
-    """Every rank must make the same calls."""
+    """Every rank must make the same calls. Latents stay where they were drawn, and are explained
+    there, unless all ranks need them."""
 
-    def __init__(self, reasoner: LatentReasoner, world: World) -> None:
+    def __init__(self, reasoner: LatentReasoner, world: World, needs_latents: bool) -> None:
         super().__init__(reasoner.spec, reasoner.policy, reasoner.explainer)
-        self.world = world
+        self.world, self.needs_latents = world, needs_latents
+        self._own: list[Generation] = []
+        """Of the last `roll_out`."""
 
     def roll_out(
         self,
@@ -32,8 +35,8 @@ class SpreadReasoner(LatentReasoner):
         own = trees[world.rank :: world.size]
         if task:
             task.total = sum(len(tree.noise_keys) for tree in own)
-        said = world.each(partial(super().roll_out, own, temperature, any_rank, spec, task))
-        ranks = [iter(found) for found in world.gather(said)]
+        self._own = world.each(partial(super().roll_out, own, temperature, any_rank, spec, task))
+        ranks = [iter(found) for found in self._gather(self.needs_latents)]
         shares = (islice(ranks[n % world.size], len(t.noise_keys)) for n, t in enumerate(trees))
         return [generation for share in shares for generation in share]
 
@@ -43,11 +46,17 @@ class SpreadReasoner(LatentReasoner):
         any_rank: AnyRank = bool,
         task: progress.Task | None = None,
     ) -> None:
-        world = self.world
-        own = generations[world.rank :: world.size]
+        """`generations` are those of the last `roll_out`."""
         if task:
-            task.total = sum(generation.n_thoughts for generation in own)
-        world.each(partial(super().explain, own, any_rank, task))
-        for rank, found in enumerate(world.gather([replace(one, trace=None) for one in own])):
-            for generation, read in zip(generations[rank :: world.size], found, strict=True):
-                vars(generation).update(vars(read), trace=generation.trace)
+            task.total = sum(generation.n_thoughts for generation in self._own)
+        self.world.each(partial(super().explain, self._own, any_rank, task))
+        read = {one.trajectory.noise_key: one for found in self._gather(False) for one in found}
+        for generation in generations:
+            vars(generation).update(
+                vars(read[generation.trajectory.noise_key]), trace=generation.trace
+            )
+
+    def _gather(self, with_latents: bool) -> list[list[Generation]]:
+        return self.world.gather(
+            [one if with_latents else replace(one, trace=None) for one in self._own]
+        )

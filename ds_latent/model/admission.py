@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from ds_latent.common.errors import first_line
-from ds_latent.model.architecture import rope_switch, ropes
+from ds_latent.model.architecture import keep_layers, rope_switch, ropes
 from ds_latent.model.kernels.attention import ATTENTION
 from ds_latent.model.kernels.indices import integers
+from ds_latent.model.kernels.llama import llama_stack
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
 from ds_latent.model.policy import logits_of
 
@@ -29,6 +30,8 @@ _REACHES = (
 _SHORT_REACH = 4
 _TRUNK_LENGTH, _LENGTH = 6, 12
 _TOLERANCE = 1e-3
+_WIDENED_LAYERS = 2
+"""A model of no more is put into fp32 whole."""
 
 
 def objection(lm: PreTrainedModel) -> str | None:
@@ -43,6 +46,10 @@ def objection(lm: PreTrainedModel) -> str | None:
     reaches = dict(_shorten(short))
     if (fault := _fault(lm, short)) and reaches and not _fault(lm, lm.config):
         return f"{fault} past its " + " or ".join(f"{key} of {n}" for key, n in reaches.items())
+    if not fault and lm.dtype != torch.float32 and llama_stack(lm):
+        # Weights that are widened only while in use go through the modules, and not the stack.
+        keep_layers(short, _WIDENED_LAYERS)
+        return _fault(lm, short)
     return fault
 
 
@@ -86,10 +93,11 @@ def _twin(weights: dict[str, Tensor], config: PreTrainedConfig, attention: str) 
         twin = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention
         )
-    twin.load_state_dict(weights, assign=True)
+    twin.load_state_dict({name: weights[name] for name in twin.state_dict()}, assign=True)
+    is_small = getattr(config, "num_hidden_layers", 1) <= _WIDENED_LAYERS
     # The model's type is that of its first weight. The others are widened only while in use.
     for name, weight in list(twin.named_parameters(remove_duplicate=False)):
-        if twin.dtype != torch.float32:
+        if is_small or twin.dtype != torch.float32:
             weight.data = weight.data.float()
         elif weight.dtype != torch.float32:
             owner, _, key = name.rpartition(".")

@@ -31,6 +31,9 @@ from ds_latent.trainer.method import Method, Outcome, Step
 from ds_latent.trainer.microbatches import MicroBatch, cut_microbatches
 from ds_latent.trainer.terms import Batch, Example, LossTerm, Means, micro_examples
 
+_USUAL_ITERATIONS = 3
+"""Of a user's loop that does not say."""
+
 
 class Learner:
     """Every rank must call each method, in the same order."""
@@ -162,7 +165,11 @@ class Learner:
         if world.device.type == "cpu":
             return PROCESSOR_BUDGET
         networks = [self.reasoner, self.method, *filter(None, [self.reference])]
-        return token_budget(world.memory, world.size, self.config.engine, networks, lm)
+        loop = self.reasoner.policy.loop
+        passes = self.method.replays * (
+            1 + getattr(loop, "iterations", _USUAL_ITERATIONS) if loop else 1
+        )
+        return token_budget(world.memory, world.size, self.config.engine, networks, lm, passes)
 
     def _start_engines(self) -> None:
         reasoner, method = self.reasoner, self.method

@@ -82,6 +82,8 @@ class Method(Part):
     """A frozen copy of the starting policy."""
     needs_layers = False
     """`replay.layers`: the hidden states of every layer."""
+    replays = 1
+    """How many passes over a micro-batch it keeps for one backward pass."""
     without_explainer = "use a method that needs none"
     """The remedy to suggest for a model that has no explainer."""
 

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from contextlib import contextmanager
 from ctypes import CDLL
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import psutil
@@ -21,6 +22,7 @@ from ds_latent.api.training import _on_ranks, make_job
 from ds_latent.common.errors import SharedError
 from ds_latent.data.problems import read_problems
 from ds_latent.distributed import unsharded
+from ds_latent.distributed.memory import position_bytes
 from ds_latent.model.io.weights import distinct_weights, starting_lm
 from ds_latent.model.lora import add_adapters, remove_adapters
 from ds_latent.runs.export import export_checkpoint, find_checkpoint
@@ -223,3 +225,62 @@ def test_the_command_on_two_ranks_answers_once(models, val, tmp_path, cli):
     cli(*words, tmp_path / "quick.jsonl", "--no-explain")
     found = [(row["output"], row["thoughts"]) for row in lines(tmp_path / "quick.jsonl")]
     assert found == [(row["output"], None) for row in lines(tmp_path / "alone.jsonl")]
+
+
+def kept_over_estimate(world, command, settings):
+    """Of the fullest micro-batch: what the backward pass keeps, over what a GPU's budget allows."""
+    with opened(world, command, settings) as trainer:
+        learner, passes, peaks = trainer.learner, [], []
+        backward, as_gpu = learner.engine.backward, SimpleNamespace(**vars(world))
+        as_gpu.device = torch.device("meta")
+
+        def watched(compute):
+            kept = {}
+
+            def note(tensor):
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+                return tensor
+
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                backward(compute)
+            peaks.append(sum(storage.nbytes() for storage in kept.values()))
+
+        with patch.object(learner.engine, "backward", watched):
+            trainer.advance(trainer.run.inputs.data.train[:32], is_worst_case=True)
+        spy = patch(
+            "ds_latent.trainer.learner.token_budget", lambda *given: passes.append(given[-1])
+        )
+        with spy, patch.object(learner, "world", as_gpu):
+            learner._fitting_budget()
+        return max(peaks) / (
+            learner.token_budget * passes[0] * position_bytes(learner.reasoner.policy.lm)
+        )
+
+
+@pytest.mark.parametrize(
+    ("command", "changes"),
+    [
+        ("sft", {"sft.method": "pccot"}),
+        ("rl", {"rl.latent_gradient": "mixed"}),
+        ("rl", {"rl.kl_weight": 1}),
+    ],
+)
+def test_the_budget_allows_for_methods_that_keep_several_passes(
+    on_ranks, recipe, tmp_path, command, changes
+):
+    base = tiny.write_lm(tmp_path / "base", intermediate_size=256, num_hidden_layers=4)
+    changes |= {"model.path": str(base), "prompt.max_answer_tokens": 4, "engine.token_budget": 300}
+    changes |= {"sft.first_stage": None, "train.batch_size": 32}
+    (share,) = on_ranks(1, kept_over_estimate, command, recipe(command, "run", changes))
+    assert 0.2 < share < 0.7
+
+
+def test_ranks_refuse_bad_input_once_and_together(on_ranks, models, val, tmp_path):
+    (taken := tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(SharedError, match=r"notes\.txt"):
+        on_ranks(2, evaluate_into, models["llama"], val, taken)
+    assert taken.read_text() == "mine"
+
+
+def evaluate_into(world, model, data, out):
+    ds_latent.evaluate(model, data, out=out, all_ranks=True)

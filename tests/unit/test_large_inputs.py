@@ -92,6 +92,7 @@ def test_the_token_budget_follows_the_device_and_what_it_holds():
 
     assert [budget(gib) for gib in (24, 40, 80, 1000)] == [1024, 3072, 14336, 65536]
     assert budget(80) < budget(80, 8) <= budget(80, 8, offload_optimizer=True)
+    assert token_budget(80 * GIB, 1, EngineConfig(), [lm], lm, passes=2) == 7168
     assert budget(24, gradient_checkpointing=True) == 4096
 
 

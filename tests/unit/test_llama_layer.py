@@ -10,7 +10,9 @@ from support.runs import REPOSITORY
 from torch.testing import assert_close
 
 from ds_latent.distributed.memory import position_bytes
+from ds_latent.model.admission import objection
 from ds_latent.model.io.weights import load_lm
+from ds_latent.model.kernels import llama
 from ds_latent.model.kernels.linear import pooled_gradients
 from ds_latent.model.kernels.tree_cache import Places, TreeKVCache, trunks
 
@@ -103,3 +105,11 @@ def test_the_token_budget_s_estimate_covers_what_a_pass_keeps(tmp_path, family):
         TreeKVCache(lm, 8).extend(inputs, trunks(torch.full((8,), LENGTH)))
     used = sum(storage.nbytes() for at, storage in kept.items() if at not in weights)
     assert 0.25 < used / len(inputs) / position_bytes(lm) < 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_load_check_covers_these_layers(monkeypatch, dtype):
+    lm = eager(config_of("llama", num_hidden_layers=3, initializer_range=0.2)).to(dtype)
+    assert objection(lm) is None
+    monkeypatch.setattr(llama._Layer, "_rotate", lambda self, heads, *_: heads)
+    assert "logits differ" in objection(lm)

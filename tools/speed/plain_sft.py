@@ -1,7 +1,7 @@
 """The peers of an SFT step: the procedures written plainly, and transformers' Trainer for `cot`.
 
-Batches are padded and every pass makes logits at all its positions, as in the published code. Like
-ours, they train all weights in fp32, with no dropout, a clipped gradient and fused AdamW.
+Batches are padded and every pass makes logits at all its positions, as the published methods' code
+does. Like ours, they train all weights in fp32 by fused AdamW, with clipping and no dropout.
 """
 
 import tempfile
@@ -126,27 +126,25 @@ class PlainSft(nn.Module):
         room, gold = PLACES * PER_THOUGHT, []
         for problem in self.problems:
             steps = [(self.encode(step) + [self.eos] * room)[:room] for step in problem.steps]
-            gold.append(torch.tensor(steps[:MOST_THOUGHTS], device=DEVICE).long().view(-1, PLACES))
-        codes = [self.writer(self.embed(tokens).flatten(1)) for tokens in gold]
+            gold.append(torch.tensor(steps[:MOST_THOUGHTS]).long().view(-1, PLACES))
+        tokens, counts = torch.cat(gold).to(DEVICE), list(map(len, gold))
+        codes = self.writer(self.embed(tokens).flatten(1))
 
         def one_pass(questions: list[list[int]], texts: list[list[int]]) -> ModelOutput:
-            rows = [
-                torch.cat([self.embed(self.padded([q])[0]), own, self.embed(self.padded([t])[0])])
-                for q, own, t in zip(questions, codes, texts, strict=True)
-            ]
-            return self.call(
-                nn.utils.rnn.pad_sequence(rows, True), self.mask(rows), use_cache=False
-            )
+            rows = [q + [IGNORED] * n + t for q, n, t in zip(questions, counts, texts, strict=True)]
+            ids = self.padded(rows)
+            inputs = self.embed(ids.clamp(min=0)).masked_scatter((ids == IGNORED)[..., None], codes)
+            return self.call(inputs, self.mask(rows), use_cache=False)
 
-        hidden = one_pass(self.questions, [[self.eos]] * len(codes)).hidden_states[-1]
-        spans = zip(hidden, map(len, self.questions), map(len, codes), strict=True)
+        hidden = one_pass(self.questions, [[self.eos]] * len(counts)).hidden_states[-1]
+        spans = zip(hidden, map(len, self.questions), counts, strict=True)
         sources = torch.cat([row[start - 1 : start - 1 + count] for row, start, count in spans])
         readers = sources[:, None] + self.shifts(sources).unflatten(1, (PLACES, -1))
         logits = self.lm.get_output_embeddings()(readers).flatten(0, 1)
-        loss = nn.functional.cross_entropy(logits, torch.cat(gold).flatten())
-        loss = loss - self.stop(torch.cat(codes)[::PER_THOUGHT]).log_softmax(-1)[:, 0].mean()
+        loss = nn.functional.cross_entropy(logits, tokens.flatten())
+        loss = loss - self.stop(codes[::PER_THOUGHT]).log_softmax(-1)[:, 0].mean()
         hosts = self.questions[1:] + self.questions[:1]
-        prefixes = [len(host) + len(own) for host, own in zip(hosts, codes, strict=True)]
+        prefixes = [len(host) + count for host, count in zip(hosts, counts, strict=True)]
         return loss + self.cross_entropy(
             one_pass(hosts, self.answers).logits, prefixes, self.answers
         )
@@ -210,7 +208,7 @@ def main() -> None:
         seconds, losses = time_trainer(peer, args.repeat)
     else:
         seconds, losses = time_plain(peer, args.method, args.repeat)
-    report(seconds=seconds, losses=losses)
+    report(seconds=seconds, losses=losses, device=DEVICE)
 
 
 if __name__ == "__main__":

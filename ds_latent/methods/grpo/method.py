@@ -71,6 +71,10 @@ class Grpo(RolloutMethod):
         self.needs_explainer = bool(self.anchor_weight)
         self.needs_thoughts = self.scorer.reads_thoughts or self.needs_explainer
         self.needs_reference = bool(config.rl.kl_weight)
+        estimator = config.rl.latent_gradient
+        self.replays = 1 + (
+            estimator == "mixed" or (estimator == "pathwise" and self.needs_reference)
+        )
 
     def check(self, config: Config, data: TrainingData, spec: ModelSpec) -> None:
         needs_density = config.rl.latent_gradient in ("score", "mixed") or config.rl.kl_weight
