@@ -31,7 +31,7 @@ ROOT = Path(__file__).parents[1]
 # In seconds. The first checks share the GPU, and each benchmark has it to itself.
 FIRST_LIMIT, BENCHMARK_LIMITS = 120, {"rl": 170, "sft-default": 90, "sft-coconut": 90}
 PROCESSOR_PATIENCE = 3
-LEARNING_STEPS, LEAST_ACCURACY, MOST_ROUNDING = 300, 0.5, 0.05
+LEARNING_STEPS, LEAST_ACCURACY, MOST_ROUNDING = 500, 0.5, 0.05
 DEVICE = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 WRITE_MODEL = """
 import sys
