@@ -12,7 +12,6 @@ from ds_latent.evaluation.estimates import wilson
 from ds_latent.evaluation.rows import Row, grade_rows, summarise
 from ds_latent.evaluation.transplants import find_pairs, shares
 from ds_latent.model.decoding import Request
-from ds_latent.model.generation import Generation
 from ds_latent.model.noise import noise_key
 from ds_latent.model.reasoner import LatentReasoner
 from ds_latent.rewards.grading import Grader
@@ -20,6 +19,9 @@ from ds_latent.rewards.grading import Grader
 Change = Callable[[Tensor], tuple[Tensor, int] | None]
 """From a generation's latents, [thoughts, latents in a thought, width]: those to feed in their
 place, and the number of thoughts to go on to. None leaves the generation as it is."""
+Test = tuple[Row, Change]
+"""What names a line of the report, and the change that it measures."""
+_PROBLEMS_AT_ONCE = 256
 
 
 class Probe:
@@ -37,31 +39,31 @@ class Probe:
     def report(self) -> Row:
         keys = "count", "accuracy", "accuracy_interval", "n_thoughts", "worked_steps"
         summary = summarise(self.rows)
+        exits = self._early_exits()
+        lines = self._accuracies([*exits, *self._replacements()])
         return {key: summary[key] for key in keys} | {
             "transplant": self.transplant(),
-            "early_exit": self.early_exit(),
-            "replacement": self.replacement(),
+            "early_exit": lines[: len(exits)],
+            "replacement": lines[len(exits) :],
         }
 
     def transplant(self) -> Row:
         pairs = find_pairs(self.said)
         requests = [pair.request(group) for group, pair in enumerate(pairs)]
-        results = self._roll_out("Transplanting latents", requests)
+        with progress.working("Transplanting latents", len(requests)) as task:
+            results = self.reasoner.roll_out(requests, None, task=task)
         return shares([pair.verdict(result) for pair, result in zip(pairs, results, strict=True)])
 
-    def early_exit(self) -> list[Row]:
-        """The accuracy after at most 0, 1, 2... thoughts."""
+    def _early_exits(self) -> list[Test]:
+        """Answer after at most 0, 1, 2... thoughts."""
 
         def cut(count: int, latents: Tensor) -> tuple[Tensor, int] | None:
             return (latents[:count], count) if count < len(latents) else None
 
-        return [
-            {"thoughts": n, **self._accuracy(f"Answering after {n} thoughts", partial(cut, n))}
-            for n in range(self.depth + 1)
-        ]
+        return [({"thoughts": n}, partial(cut, n)) for n in range(self.depth + 1)]
 
-    def replacement(self) -> list[Row]:
-        """The accuracy with one thought replaced, from which the model thinks on, or with all."""
+    def _replacements(self) -> list[Test]:
+        """Replace one thought, from which the model thinks on, or all."""
         if not self.depth:
             return []
         every = torch.cat([generation.latents for generation in self.said])
@@ -78,25 +80,39 @@ class Probe:
             return torch.cat([latents[:start], fillings[by](latents[start:end])]), len(latents)
 
         return [
-            {"by": by, "thought": n or "all"}
-            | self._accuracy(f"Replacing thought {n or 'all'} by {by}", partial(fill, by, n))
+            ({"by": by, "thought": n or "all"}, partial(fill, by, n))
             for by in fillings
             for n in [*range(1, self.depth + 1), None]
         ]
 
-    def _accuracy(self, task: str, change: Change) -> Row:
+    def _accuracies(self, tests: Sequence[Test]) -> list[Row]:
         """Over all problems, changed or not."""
-        requests, rights = [], [row["accuracy"] for row in self.rows]
-        for place, said in enumerate(self.said):
-            if changed := change(said.latents):
-                latents, count = changed[0].flatten(0, 1), changed[1]
-                requests.append(Request(place, said.trajectory.prompt, [0], [count], latents))
-        for result in self._roll_out(task, requests):
-            place = result.trajectory.group
-            rights[place] = self.grader(self.problems[place].answer, result.output, None).accuracy
-        accuracy = sum(rights) / len(rights)
-        return {"accuracy": accuracy, "accuracy_interval": list(wilson(accuracy, len(rights)))}
+        count, changes = len(self.said), [change for _, change in tests]
+        order = sorted(range(count), key=lambda place: len(self.said[place].trajectory.prompt))
+        rights = []
+        with progress.working("Cutting and replacing thoughts", count) as task:
+            for start in range(0, count, _PROBLEMS_AT_ONCE):
+                rights += self._grade(order[start : start + _PROBLEMS_AT_ONCE], changes)
+                task.done = len(rights)
+        accuracies = (sum(column) / count for column in zip(*rights, strict=True))
+        return [
+            names | {"accuracy": accuracy, "accuracy_interval": list(wilson(accuracy, count))}
+            for (names, _), accuracy in zip(tests, accuracies, strict=True)
+        ]
 
-    def _roll_out(self, name: str, requests: Sequence[Request]) -> list[Generation]:
-        with progress.working(name, len(requests)) as task:
-            return self.reasoner.roll_out(requests, None, task=task)
+    def _grade(self, places: Sequence[int], changes: Sequence[Change]) -> list[list[float]]:
+        """[problems, changes]. A problem's changes are branches that share its prompt."""
+        rights = {place: [self.rows[place]["accuracy"]] * len(changes) for place in places}
+        requests = []
+        for place in places:
+            said = self.said[place]
+            made = {n: own for n, change in enumerate(changes) if (own := change(said.latents))}
+            latents = [given.flatten(0, 1) for given, _ in made.values()]
+            counts = [count for _, count in made.values()]
+            # Nothing is sampled, so the noise keys are free to name the changes.
+            requests.append(Request(place, said.trajectory.prompt, list(made), counts, latents))
+        for result in self.reasoner.roll_out(requests, None):
+            place, change = result.trajectory.group, result.trajectory.noise_key
+            grade = self.grader(self.problems[place].answer, result.output, None)
+            rights[place][change] = grade.accuracy
+        return list(rights.values())

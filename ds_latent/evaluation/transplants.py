@@ -22,7 +22,7 @@ class Pair(NamedTuple):
     def request(self, group: int) -> Request:
         latents = self.donor.latents
         return Request(
-            group, self.host.trajectory.prompt, [0], [len(latents)], latents.flatten(0, 1)
+            group, self.host.trajectory.prompt, [0], [len(latents)], [latents.flatten(0, 1)]
         )
 
     def verdict(self, result: Generation) -> str:

@@ -92,10 +92,15 @@ def _doubtful(
 def _spell(
     lm_spec: LMSpec, problems: Sequence[Problem], text_of: Callable[[Problem], str]
 ) -> Iterator[_Spelling]:
+    """Each text once, with the first problem that has it."""
+    seen: set[str] = set()
     for start in range(0, len(problems), _ROWS_AT_ONCE):
-        part = problems[start : start + _ROWS_AT_ONCE]
-        texts = [text_of(problem) for problem in part]
-        yield from map(_Spelling, part, texts, lm_spec.respell(texts))
+        firsts = {}
+        for problem in problems[start : start + _ROWS_AT_ONCE]:
+            if (text := text_of(problem)) not in seen:
+                seen.add(text)
+                firsts[text] = problem
+        yield from map(_Spelling, firsts.values(), firsts, lm_spec.respell(list(firsts)))
 
 
 def _keeps_answer(spelling: _Spelling) -> bool:

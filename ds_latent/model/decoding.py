@@ -34,14 +34,22 @@ class Request:
     """One for each rollout wanted."""
     n_thoughts: list[int] | None = None
     """For each rollout: so many thoughts, whatever the stop rule says."""
-    latents: Tensor | None = None
-    """[latents, width], to feed in place of the first ones that the model draws."""
+    latents: list[Tensor] | None = None
+    """For each rollout: [latents, width], to feed in place of the first ones that it draws."""
 
     def trees(self) -> list["Request"]:
         """The same rollouts, in requests that each fit one tree."""
         cuts = (slice(i, i + MOST_BRANCHES) for i in range(0, len(self.noise_keys), MOST_BRANCHES))
-        keys, counts = self.noise_keys, self.n_thoughts
-        return [replace(self, noise_keys=keys[c], n_thoughts=counts and counts[c]) for c in cuts]
+        keys, counts, given = self.noise_keys, self.n_thoughts, self.latents
+        return [
+            replace(
+                self,
+                noise_keys=keys[cut],
+                n_thoughts=counts and counts[cut],
+                latents=given and given[cut],
+            )
+            for cut in cuts
+        ]
 
 
 class Decoded(NamedTuple):
@@ -134,7 +142,7 @@ class _Actions:
         self.spelt: list[tuple[Tensor, Tensor]] | None = [] if spell else None
         """For each slot: the rows that drew a latent, and its tokens, [rows, places]."""
 
-    def give(self, rows: slice, latents: Tensor) -> None:
+    def give(self, rows: slice | int, latents: Tensor) -> None:
         """These rows feed `latents`, [..., slots, width], in place of the first that they draw."""
         self.latents[rows, : latents.shape[-2]] = latents.to(self.device)
         self.n_given[rows] = latents.shape[-2]
@@ -143,25 +151,21 @@ class _Actions:
         end = 0
         for request in requests:
             rows = slice(end, end := end + len(request.noise_keys))
-            if request.latents is not None:
-                self.give(rows, request.latents)
+            for row, latents in enumerate(request.latents or (), rows.start):
+                self.give(row, latents)
             if request.n_thoughts:
                 self.n_thoughts[rows] = integers(request.n_thoughts)
 
     def think(self, rows: Tensor, hidden: Tensor, slot: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows that go on thinking, their latents, and the rows that stop."""
-        at = send(rows, self.device)
-        distribution = self.policy.next_latent(hidden)
-        noise = self.noise.latents[at, slot] if self.noise else None
-        latents = distribution.mean if noise is None else distribution.sample(noise)
-        if self.spelt is not None:
-            self.spelt.append((rows, distribution.spelling(noise)))
-        if (is_given := slot < self.n_given[rows]).any():
-            latents = self.latents[at, slot].where(send(is_given, self.device)[:, None], latents)
-        self.latents[at, slot] = latents
-        if self.policy.has_density:
-            self.latent_log_probs[at, slot] = distribution.log_prob(latents)
-            self.deviations[at, slot] = distribution.deviation()
+        at, is_given = send(rows, self.device), slot < self.n_given[rows]
+        if is_given.any() and not self.policy.has_density:
+            # Only a density has a use for a given latent's distribution, which may cost logits.
+            free = rows[~is_given]
+            self._draw(free, send(free, self.device), take(hidden, ~is_given), slot)
+            latents = self.latents[at, slot]
+        else:
+            latents = self._draw(rows, at, hidden, slot)
         stoppers = rows[:0]
         thought, within = divmod(slot, self.limits.per_thought)
         if within == 0:
@@ -178,6 +182,21 @@ class _Actions:
             rows, latents, stoppers = rows[~stops], take(latents, ~stops), rows[stops]
         self.n_latents[rows] += 1
         return rows, latents, stoppers
+
+    def _draw(self, rows: Tensor, at: Tensor, hidden: Tensor, slot: int) -> Tensor:
+        """Record these rows' latents. `at` are the rows, on the device."""
+        distribution = self.policy.next_latent(hidden)
+        noise = self.noise.latents[at, slot] if self.noise else None
+        latents = distribution.mean if noise is None else distribution.sample(noise)
+        if self.spelt is not None:
+            self.spelt.append((rows, distribution.spelling(noise)))
+        if (is_given := slot < self.n_given[rows]).any():
+            latents = self.latents[at, slot].where(send(is_given, self.device)[:, None], latents)
+        self.latents[at, slot] = latents
+        if self.policy.has_density:
+            self.latent_log_probs[at, slot] = distribution.log_prob(latents)
+            self.deviations[at, slot] = distribution.deviation()
+        return latents
 
     def write(self, rows: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that go on writing, and their tokens."""

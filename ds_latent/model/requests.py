@@ -48,7 +48,7 @@ def make_requests(
             prompt,
             [noise_key(seed, 0, place, sample) for sample in range(samples)],
             None if own is None else [len(own)] * samples,
-            None if own is None else own.flatten(0, 1),
+            None if own is None else [own.flatten(0, 1)] * samples,
         )
         for place, (prompt, own) in enumerate(zip(prompts, given, strict=True))
     ]
