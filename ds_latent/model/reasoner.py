@@ -26,6 +26,10 @@ from ds_latent.model.replay import text_log_probs
 from ds_latent.model.requests import Latents, make_requests
 from ds_latent.model.spec import ModelSpec
 
+# On a processor, a batch of more trees, with more multiplications in a square product, only
+# pushes the prompts' activations out of its caches.
+_CPU_TREES, _CPU_PRODUCT = 64, 2**24
+
 
 class LatentReasoner(nn.Module):
     def __init__(self, spec: ModelSpec, policy: Policy, explainer: Explainer | None) -> None:
@@ -140,7 +144,9 @@ class LatentReasoner(nn.Module):
         sizes = [len(t.prompt) + len(t.noise_keys) * spec.rollout_length for t in trees]
         per_thought, spells = spec.settings.per_thought, spec.spells_thoughts
         found: list[list[Generation]] = [[] for _ in trees]
-        for rows in _batches(sizes, self.token_budget, any_rank):
+        is_cpu = self.policy.lm.device.type == "cpu"
+        most = max(_CPU_TREES, _CPU_PRODUCT // self.policy.width**2) if is_cpu else None
+        for rows in _batches(sizes, self.token_budget, any_rank, most):
             part = [trees[row] for row in rows]
             owners = [row for row in rows for _ in trees[row].noise_keys]
             decoded = decode(self.policy, spec.limits, part, temperature, any_rank, spells)
@@ -188,7 +194,9 @@ class LatentReasoner(nn.Module):
             generation.explain_logprob = sum(p for _, p in own) / len(own) if own else None
 
 
-def _batches(sizes: Sequence[int], budget: int, any_rank: AnyRank = bool) -> Iterator[list[int]]:
+def _batches(
+    sizes: Sequence[int], budget: int, any_rank: AnyRank = bool, most: int | None = None
+) -> Iterator[list[int]]:
     """Rows of like size, since a cache is as long as its longest tree. They stay within the budget.
 
     Empty batches follow for as long as another rank has more.
@@ -196,5 +204,5 @@ def _batches(sizes: Sequence[int], budget: int, any_rank: AnyRank = bool) -> Ite
     start, order = 0, sorted(range(len(sizes)), key=lambda row: -sizes[row])
     while any_rank(start < len(order)):
         length = max(1, budget // sizes[order[start]]) if start < len(order) else 0
-        yield sorted(order[start : start + length])
-        start += length
+        yield sorted(rows := order[start : start + length][:most])
+        start += len(rows)
