@@ -1,6 +1,6 @@
 """A linear layer's products, outside autograd. On a processor, large ones go to oneDNN.
 
-torch gives fp32 to MKL, which is half as fast on AMD's cores. oneDNN costs 15 microseconds more
+torch gives fp32 to MKL, which is half as fast on AMD's Zen 5. oneDNN costs 15 microseconds more
 a call and half a millisecond for each new shape, which small products do not repay.
 """
 
