@@ -219,6 +219,9 @@ def _spawn_ranks(arguments: Namespace, saves: bool = True) -> int | None:
 
 
 def _leave(*_: object) -> None:
+    # The spawner passes a terminal's Ctrl-C on, so a second signal may be waiting.
+    for number in stop_signals():
+        signal.signal(number, lambda *_: None)
     if rank_hint() == 0:
         complain("interrupted")
     exit_now(EXIT_FAILED)

@@ -5,6 +5,7 @@ import os
 import pty
 import resource
 import signal
+import sys
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
@@ -80,6 +81,18 @@ def test_an_export_that_runs_out_of_room_says_so_and_leaves_nothing(tmp_path):
     output = execute("ds-latent", "export", run, tmp_path / "out", status=1, preexec_fn=limit_files)
     assert output.splitlines()[-1] == f"ds-latent: error: {tmp_path / 'out'}: File too large"
     assert "Traceback" not in output and not list(tmp_path.iterdir())
+
+
+def test_a_rank_that_is_signalled_again_as_it_leaves_speaks_once():
+    script = """
+import signal
+from ds_latent.cli import commands
+again = [signal.SIGTERM]
+commands.complain = lambda text: (print(text), again and signal.raise_signal(again.pop()))
+signal.signal(signal.SIGTERM, commands._leave)
+commands._leave()
+"""
+    assert execute(sys.executable, "-uc", script, status=1) == "interrupted\n"
 
 
 def test_version():

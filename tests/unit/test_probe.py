@@ -76,6 +76,14 @@ def test_early_exit_and_replacement_are_what_generate_gives(probed):
     assert replaced["noise", "all"] < 1
 
 
+def test_no_batch_or_tree_size_changes_the_report(probed, monkeypatch):
+    reasoner, _, report = probed
+    monkeypatch.setattr("ds_latent.model.decoding.MOST_BRANCHES", 5)
+    monkeypatch.setattr("ds_latent.model.reasoner._CPU_PRODUCT", 0)
+    monkeypatch.setattr("ds_latent.model.reasoner._CPU_TREES", 3)
+    assert probe(reasoner, ROWS) == report
+
+
 def test_the_command_the_card_and_the_report_show_it(cli, probed, run, tmp_path):
     data, report = tiny.write_rows(tmp_path / "rows.jsonl", ROWS), probed[2]
     assert json.loads(cli("probe", run.model, "--data", data, "--json")) == report
