@@ -207,21 +207,23 @@ def _spawn_ranks(arguments: Namespace, saves: bool = True) -> int | None:
             raise UserError("--nproc starts its own ranks; leave it out under another launcher")
         return spawn(arguments.words, arguments.nproc)
     if is_spawned and not saves:
-        for number in stop_signals():
-            signal.signal(number, _leave)
+        _on_stop_signals(_leave)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
     elif arguments.owns_process and saves:
         # A request to stop waits for the run to listen, and one after its end changes nothing.
         signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
-        for number in stop_signals():
-            signal.signal(number, lambda *_: None)
+        _on_stop_signals(lambda *_: None)
     return None
+
+
+def _on_stop_signals(handler: Callable[..., None]) -> None:
+    for number in stop_signals():
+        signal.signal(number, handler)
 
 
 def _leave(*_: object) -> None:
     # The spawner passes a terminal's Ctrl-C on, so a second signal may be waiting.
-    for number in stop_signals():
-        signal.signal(number, lambda *_: None)
+    _on_stop_signals(lambda *_: None)
     if rank_hint() == 0:
         complain("interrupted")
     exit_now(EXIT_FAILED)

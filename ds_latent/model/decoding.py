@@ -159,13 +159,15 @@ class _Actions:
     def think(self, rows: Tensor, hidden: Tensor, slot: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows that go on thinking, their latents, and the rows that stop."""
         at, is_given = send(rows, self.device), slot < self.n_given[rows]
-        if is_given.any() and not self.policy.has_density:
+        if not is_given.any():
+            latents = self._draw(rows, at, hidden, slot)
+        elif self.policy.has_density:
+            latents = self._draw(rows, at, hidden, slot, is_given)
+        else:
             # Only a density has a use for a given latent's distribution, which may cost logits.
             free = rows[~is_given]
             self._draw(free, send(free, self.device), take(hidden, ~is_given), slot)
             latents = self.latents[at, slot]
-        else:
-            latents = self._draw(rows, at, hidden, slot)
         stoppers = rows[:0]
         thought, within = divmod(slot, self.limits.per_thought)
         if within == 0:
@@ -183,14 +185,16 @@ class _Actions:
         self.n_latents[rows] += 1
         return rows, latents, stoppers
 
-    def _draw(self, rows: Tensor, at: Tensor, hidden: Tensor, slot: int) -> Tensor:
+    def _draw(
+        self, rows: Tensor, at: Tensor, hidden: Tensor, slot: int, is_given: Tensor | None = None
+    ) -> Tensor:
         """Record these rows' latents. `at` are the rows, on the device."""
         distribution = self.policy.next_latent(hidden)
         noise = self.noise.latents[at, slot] if self.noise else None
         latents = distribution.mean if noise is None else distribution.sample(noise)
         if self.spelt is not None:
             self.spelt.append((rows, distribution.spelling(noise)))
-        if (is_given := slot < self.n_given[rows]).any():
+        if is_given is not None:
             latents = self.latents[at, slot].where(send(is_given, self.device)[:, None], latents)
         self.latents[at, slot] = latents
         if self.policy.has_density:
